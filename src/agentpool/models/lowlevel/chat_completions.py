@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any, cast
 
 from openai import AsyncStream
-from openai._streaming import ServerSentEvent, SSEDecoder
 from openai.types.chat import ChatCompletion, ChatCompletionMessageParam
 from openai.types.chat.chat_completion_chunk import ChatCompletionChunk, Choice, ChoiceDelta, ChoiceDeltaToolCall
 from pydantic_ai.messages import (
@@ -27,6 +26,7 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIChatModelSettings, 
 from agentpool.ids import new_id
 from agentpool.models.call_assembly import CallAssembler, StreamedCall
 from agentpool.models.failures import is_failed_finish, truncation_reason
+from agentpool.models.lowlevel.chat_chunks import read_chunks
 
 _REASONING_FIELDS = ("reasoning_details", "thinking_blocks")
 _REASONING_TEXT_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
@@ -48,10 +48,10 @@ class TolerantChatModel(OpenAIChatModel):
         model_request_parameters: ModelRequestParameters,
         model_settings: OpenAIChatModelSettings | None = None,
     ) -> OpenAIStreamedResponse:
-        # The SDK has no public hook before it parses an event, or before it yields a chunk.
+        # The SDK has no public hook before it yields a chunk.
         stream: Any = response
-        stream._decoder = _ChunksOnlyDecoder()
-        stream._iterator = _repair_chunks(stream._iterator, CallAssembler(model_request_parameters.tool_defs))
+        calls = CallAssembler(model_request_parameters.tool_defs)
+        stream._iterator = _repair_chunks(read_chunks(response.response), calls)
         return await super()._process_streamed_response(response, model_request_parameters, model_settings)
 
     def _process_response(self, response: ChatCompletion | str, **options: bool) -> ModelResponse:
@@ -83,14 +83,6 @@ class TolerantChatModel(OpenAIChatModel):
 def tolerant_model_class(base: type[OpenAIChatModel]) -> type[OpenAIChatModel]:
     """Combine a provider's own Chat Completions class, such as Ollama's, with `TolerantChatModel`."""
     return TolerantChatModel if base is OpenAIChatModel else type(base.__name__, (TolerantChatModel, base), {})
-
-
-class _ChunksOnlyDecoder(SSEDecoder):
-    """Skips events whose data is not a chunk, such as keep-alives."""
-
-    def decode(self, line: str) -> ServerSentEvent | None:
-        event = super().decode(line)
-        return event if event and event.data.lstrip().startswith(("{", "[DONE]")) else None
 
 
 async def _repair_chunks(

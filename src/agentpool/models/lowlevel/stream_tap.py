@@ -114,7 +114,7 @@ class TappedStream(httpx2.AsyncByteStream):
     def __init__(self, response: httpx2.Response, tap: StreamTap) -> None:
         self._response = response
         self._tap = tap
-        self._splitter = _EventSplitter()
+        self._splitter = EventSplitter()
         self._size = 0
         """The characters in all deltas. The tap cannot count those of a call until the call is complete."""
         self._ready: list[bytes] = []
@@ -311,7 +311,7 @@ def _typed_text_field(event: dict[str, Any]) -> _TextField | None:
     return (event, "delta") if event["type"] in _RESPONSES_TYPES and not event.get("logprobs") else None
 
 
-class _EventSplitter:
+class EventSplitter:
     """Splits bytes into server-sent events, across any network boundaries and with any line ending."""
 
     def __init__(self) -> None:
