@@ -174,7 +174,7 @@ class Agent(MessageNode[Any, TOut]):
     def _describe_requests(self, turn: Turn, version: PromptVersion) -> None:
         """Tell the recorder the prompt's version, and what the requests hold that is no user's."""
         if recorder := current_recorder.get():
-            versions = self.prompt_versions
+            versions = self.prompt_versions or PromptVersions()
             recorder.prompt_version = next((name for name, known in versions.by_name.items() if known is version), None)
             recorder.shared_prompt = None if versions.is_stored else version.prompt or self.system_prompt
             from_client = turn.run.toolsets or turn.options.client_tools or turn.options.output_schema
@@ -226,6 +226,8 @@ class Agent(MessageNode[Any, TOut]):
                         memory.record_omissions()
                     if not structured and _ends_without_text(response, transcript):
                         return recorder.finish_empty(response)
+                    if not structured and (text := steps.plain_answer(response)):
+                        return ChatMessage(text)
                 node = await steps.run(node)
         assert run.result is not None
         if isinstance(output := run.result.output, DeferredToolRequests):

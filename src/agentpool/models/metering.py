@@ -20,6 +20,7 @@ from pydantic_ai.usage import RequestUsage
 from agentpool.manifest.models import PriceConfig
 from agentpool.messages import Usage, now
 from agentpool.models.lowlevel.stream_tap import current_tap
+from agentpool.models.lowlevel.wrappers import LightWrapperModel
 from agentpool.models.message_conversion import stored_usage
 from agentpool.models.prices import ModelPricing, RequestSize
 from agentpool.models.request_recorder import Attempt, current_recorder
@@ -29,7 +30,7 @@ _FREE = PriceConfig(input=Decimal(0), output=Decimal(0))
 _WITHOUT_PROVIDER = ("function", "test")
 
 
-class MeteredModel(WrapperModel):
+class MeteredModel(LightWrapperModel):
     """Charges each request to the current meter. It sits below retries and fallbacks, so that it sees every attempt."""
 
     def __init__(self, wrapped: Model, pricing: ModelPricing) -> None:

@@ -4,7 +4,7 @@ Those libraries are pinned to a minor version for this reason. Some modules corr
 libraries have no public hook:
 
 - `responses`: costs, tool arguments, and streams that end early.
-- `chat_completions`: the quirks of servers that are compatible with Chat Completions.
+- `chat_completions`, `chat_chunks`: the quirks of servers that are compatible with Chat Completions.
 - `json_replies`: servers that answer a streamed request with plain JSON.
 - `clients`: headers from the environment, and the setup of all these on the SDKs' clients.
 
@@ -15,6 +15,7 @@ docs/operating/performance.md says what each one saves.
 - `transport`: an HTTP/1.1 transport that costs less for each chunk than httpx2's.
 - `openai_requests`: skips the work that the OpenAI SDK repeats for each request.
 - `steps`: skips pydantic-ai's hooks and event stream for an agent that has no capabilities.
+- `wrappers`: skips the layers that pydantic-ai adds to each wrapper of a model.
 
 This module re-exports the private functions of pydantic-ai that other packages need.
 """

@@ -13,16 +13,16 @@ from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage
 
+from agentpool.models.lowlevel.wrappers import LightWrapperModel
 from agentpool.models.prices import ModelPricing, reported_cost
 from agentpool.models.settings import openai_api
 from agentpool.models.tool_schemas import restore_call
 
 
-class CheckedResponseModel(WrapperModel):
+class CheckedResponseModel(LightWrapperModel):
     """Adds the cost to each response, and maps its tool calls back to the tools' original schemas.
 
     With `require_ending`, it fails a stream that ends before the provider's closing event. pydantic-ai would use that

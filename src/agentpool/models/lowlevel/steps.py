@@ -19,10 +19,10 @@ from pydantic_ai._utils import raise_if_cancelling
 from pydantic_ai.capabilities import AbstractCapability, AgentNode, NodeResult, ToolSearch, WrapNodeRunHandler
 from pydantic_ai.capabilities._pending_messages import PendingMessageDrainCapability
 from pydantic_ai.models import ModelRequestContext, ModelRequestParameters
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from agentpool.models.lowlevel.stream_tap import StreamTap
+from agentpool.models.lowlevel.wrappers import LightWrapperModel
 
 _current_graph: ContextVar[Any] = ContextVar("current_graph")
 
@@ -44,10 +44,27 @@ class StepRunner:
         if may_relay and isinstance(deps.model, RelayableModel):
             deps.model = _RelayModel(deps.model, tap, deps.user_deps)
         self._relays = isinstance(deps.model, _RelayModel)
+        self._has_run_tools = False
+
+    def plain_answer(self, response: ai.ModelResponse) -> str | None:
+        """The response's text, if the next step could do nothing but end the run with it. That step is not needed then.
+
+        A tool may have left work or messages for the end of the run, and the cost limit is checked there.
+        """
+        if not self._relays or self._has_run_tools or self._run.pending_messages:
+            return None
+        if self._graph.deps.usage_limits.cost_limit is not None or response.finish_reason != "stop":
+            return None
+        match [part for part in response.parts if not isinstance(part, ai.ThinkingPart)]:
+            case [ai.TextPart(content=text)] if text.strip() and response.state == "complete":
+                return text
+            case _:
+                return None
 
     async def run(self, node: AgentNode[Any]) -> NodeResult[Any]:
         """Run one step and return the next."""
         calls_tools = isinstance(node, CallToolsNode)
+        self._has_run_tools |= calls_tools
         if calls_tools or (isinstance(node, ModelRequestNode) and not self._relays):
             await self._stream(node)
         # After tools, `next` is needed to deliver the messages that they enqueued.
@@ -98,7 +115,7 @@ class SoleCapability(ToolSearch[Any], PendingMessageDrainCapability):
         return await step
 
 
-class RelayableModel(WrapperModel):
+class RelayableModel(LightWrapperModel):
     """A model that can read its own stream, which lets `StepRunner` skip pydantic-ai's."""
 
     @abstractmethod
@@ -113,7 +130,7 @@ class RelayableModel(WrapperModel):
         """Stream a response to `on_event`, and return it once it is finished. `deps` are those of the run."""
 
 
-class _RelayModel(WrapperModel):
+class _RelayModel(LightWrapperModel):
     """Answers a plain request by streaming the response to the tap, and returns only the finished response."""
 
     def __init__(self, wrapped: RelayableModel, tap: StreamTap, deps: object) -> None:
