@@ -63,7 +63,9 @@ def adapt_tool_schemas(model: Model) -> None:
         with suppress(PydanticSerializationError, ValueError):  # nested too deeply for JSON, or not JSON at all
             if len(encoded := to_json(tool.parameters_json_schema)) <= _MAX_CACHED_BYTES:
                 schema, strict = rewrite_json(tool.name, encoded, tool.strict)
-                return replace(tool, parameters_json_schema=from_json(schema), strict=strict)
+                # pydantic-ai would copy the tool once more, to remove a return schema that is not sent.
+                returns = tool.return_schema if tool.include_return_schema else None
+                return replace(tool, parameters_json_schema=from_json(schema), strict=strict, return_schema=returns)
         return rewrite(tool)
 
     def customize_request_parameters(model_request_parameters: ModelRequestParameters) -> ModelRequestParameters:

@@ -44,7 +44,10 @@ class _Compiled(NamedTuple):
     columns: _Conversions
 
     def bind(self, values: Row) -> list[Any]:
-        return [convert(values[name]) if convert else values[name] for name, convert in self.parameters]
+        return [
+            convert(value) if (value := values[name]) is not None and convert else value
+            for name, convert in self.parameters
+        ]
 
     def decode(self, row: Sequence[Any]) -> Row:
         cells = zip(self.columns, row, strict=True)
