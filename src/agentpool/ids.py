@@ -10,7 +10,7 @@ import time
 from typing import Literal
 
 
-def new_id(prefix: Literal["ses", "run", "key", "fbk", "msg", "call", "int", "proc", "mem", "acct"]) -> str:
+def new_id(prefix: Literal["ses", "run", "key", "fbk", "msg", "call", "int", "proc", "mem", "acct", "req"]) -> str:
     # The timestamp comes first, so that new rows are appended to an index. It includes a fraction of the
     # millisecond, so that ids sort in order of creation.
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)

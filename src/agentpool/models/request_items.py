@@ -105,4 +105,4 @@ def _sent_file(role: ItemRole, file: ai.BinaryContent | ai.FileUrl) -> Item:
     """The item describes the file, and does not hold it."""
     if isinstance(file, ai.BinaryContent):
         return role, "file", file.identifier, encoded({"media_type": file.media_type, "size": len(file.data)})
-    return role, "file", file.kind.removesuffix("-url"), encoded({"url": file.url})
+    return role, "file", type(file).__name__, encoded({"url": file.url})

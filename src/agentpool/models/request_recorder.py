@@ -74,6 +74,7 @@ class RequestRecorder:
         self._transcript = transcript
         self._stored = stored
         self._secrets = secrets
+        self._is_open = True
         self._failures = 0
         self._answered: Attempt | None = None
         """Held until it is known which message its response becomes."""
@@ -86,8 +87,13 @@ class RequestRecorder:
     def __exit__(self, *_: object) -> None:
         current_recorder.reset(self._token)
         self.finish_request(None)
+        # A connection that was opened in the block keeps its context, and must not keep the whole turn with it.
+        self._is_open = False
+        del self._transcript, self._stored
 
     def add(self, attempt: Attempt) -> None:
+        if not self._is_open:
+            return
         self.finish_request(None)
         if attempt.error is None:
             try:

@@ -28,7 +28,7 @@ from agentpool.runs.files import exchange_files, keep_files, with_data
 from agentpool.runs.handoffs import follow_handoffs
 from agentpool.runs.middleware import apply_middleware
 from agentpool.runs.outcomes import as_reply, as_run_error, describe_exception
-from agentpool.runs.recording import record_requests
+from agentpool.runs.recording import pause_recording, record_requests
 from agentpool.store import sessions, transcripts
 
 Handler = Callable[[AnyNode, Turn], Awaitable[Any]]
@@ -116,6 +116,7 @@ def _process(node: AnyNode, turn: Turn) -> Awaitable[Any]:
 
 
 STAGES = (
+    pause_recording,
     _record_answer,
     _apply_pool_middleware,
     _check_definition,

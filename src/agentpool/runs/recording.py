@@ -1,4 +1,4 @@
-"""The pipeline's stage that records a node's model requests."""
+"""The pipeline's stages that record a node's model requests."""
 
 from __future__ import annotations
 
@@ -7,8 +7,17 @@ from functools import partial
 from typing import Any
 
 from agentpool.messages import Message
-from agentpool.models.request_recorder import RequestRecorder
+from agentpool.models.request_recorder import RequestRecorder, current_recorder
 from agentpool.nodes.node import AnyNode, Turn
+
+
+async def pause_recording(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], node: AnyNode, turn: Turn) -> Any:
+    """Keep what a turn's middleware sends to a model out of the record of the turn that called it."""
+    token = current_recorder.set(None)
+    try:
+        return await proceed(node, turn)
+    finally:
+        current_recorder.reset(token)
 
 
 async def record_requests(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], node: AnyNode, turn: Turn) -> Any:
