@@ -272,6 +272,7 @@ def test_an_edited_approval_is_shown_as_it_ran_and_typed_answers_answer(visit, d
     say(page, script(Call("refund", order_id=57), Call("refund", order_id=59), question, Say("You said: {result}")))
     card = page.get_by_role("article", name="Open approval")
     card.get_by_role("button", name="Edit").click()
+    card.get_by_role("button", name="Use JSON").click()
     for mistake, problem in [("null", "must be a JSON object"), ('{"order_id": "seven"}', "order_id")]:
         card.get_by_label("Arguments").fill(mistake)
         card.get_by_role("button", name="Approve").click()

@@ -37,10 +37,14 @@ def test_an_approval_raised_by_an_openai_client_is_edited_and_answered_here(inbo
     [approval] = api.everything("/approvals")
 
     card.get_by_role("button", name="Edit").click()
+    expect(card.get_by_label("Order id")).to_have_value(str(asked))
+    card.get_by_role("button", name="Use JSON").click()
     card.get_by_label("Arguments").fill("{oops")
     card.get_by_role("button", name="Approve").click()
     expect(card.get_by_role("alert")).to_contain_text("this is not JSON")
     card.get_by_label("Arguments").fill(f'{{"order_id": {meant}}}')
+    card.get_by_role("button", name="Use the form").click()
+    expect(card.get_by_label("Order id")).to_have_value(str(meant))
     card.get_by_role("button", name="Approve").click()
     expect(inbox.get_by_text("Nothing is waiting")).to_be_visible()
     assert output_of(api, approval["run_id"]) == f"done: refunded order {meant}"
@@ -65,6 +69,8 @@ def test_characters_that_hide_or_reorder_text_are_shown_and_survive_an_edit(inbo
     api.invoke(script(Call("edit", filePath="menu.txt", oldString="assam", newString=sly)), 202, agent="scribe")
     expect(inbox.locator(".diff ins")).to_have_text(f"+ {shown}")
     inbox.get_by_role("button", name="Edit").click()
+    expect(inbox.get_by_label("NewString")).to_have_value(f'"{shown}"')
+    inbox.get_by_role("button", name="Use JSON").click()
     edited = inbox.get_by_label("Arguments").input_value()
     assert (shown in edited, json.loads(edited)["newString"]) == (True, sly)
     api.invoke(sly, 202, agent="notary")

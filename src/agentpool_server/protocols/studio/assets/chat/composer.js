@@ -7,14 +7,20 @@ import { Icon } from "../lib/icons.js";
 import { html, useEffect, useRef } from "../lib/preact.js";
 import { toast } from "../lib/states.js";
 import { IconButton } from "../lib/widgets.js";
+import { base64Of } from "./files.js";
 
-/** `key` is the idempotency key of the last attempt at sending. Any edit makes it another message, and resets it. */
-export const EMPTY_DRAFT = { text: "", files: [], agent: null, key: null };
+/**
+ * `key` is the idempotency key of the last attempt at sending, and `steers` the run that it was for, if any. Any edit
+ * makes it another message, and resets the key.
+ */
+export const EMPTY_DRAFT = { text: "", files: [], agent: null, key: null, steers: null };
 
 const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
-/** The draft is kept until `onSend({text, files, key})` succeeds. `onStop` is given while a run is unfinished. */
-export function Composer({ drafting: [draft, change, discard], agents, agent, placeholder, onSend, onStop }) {
+export const isSendKey = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && !isTouch();
+
+/** The draft is kept until `onSend({text, files, key, steers})` succeeds. `onStop` is given while a run is unfinished. */
+export function Composer({ drafting: [draft, change, discard], agents, agent, steers, placeholder, onSend, onStop }) {
   const [box, chooser] = [useRef(null), useRef(null)];
   useEffect(() => void (isTouch() || document.activeElement.matches("input") || box.current.focus()), []);
 
@@ -39,9 +45,9 @@ export function Composer({ drafting: [draft, change, discard], agents, agent, pl
   async function submit() {
     const { text, files } = draft;
     if (!text.trim() && !files.length) return;
-    const key = draft.key ?? randomId();
-    change({ key });
-    await onSend({ text, files: await Promise.all(files.map(readAttachment)), key }).catch((error) => {
+    const attempt = draft.key ? { key: draft.key, steers: draft.steers } : { key: randomId(), steers };
+    change(attempt);
+    await onSend({ text, files: await Promise.all(files.map(readAttachment)), ...attempt }).catch((error) => {
       throw error.status === 0 ? new Error(`${error.message} Send it again: it will not run twice.`) : error;
     });
     detach(files);
@@ -51,7 +57,7 @@ export function Composer({ drafting: [draft, change, discard], agents, agent, pl
   }
 
   function onKeyDown(event) {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch()) return;
+    if (!isSendKey(event)) return;
     event.preventDefault();
     event.target.form.requestSubmit();
   }
@@ -83,11 +89,6 @@ async function readAttachment({ id, name }) {
   return file;
 }
 
-function upload(file) {
-  return new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onerror: reject });
-    const type = file.type || "application/octet-stream";
-    reader.onload = () => resolve({ name: file.name, media_type: type, data: reader.result.split(",")[1] ?? "" });
-    reader.readAsDataURL(file);
-  });
+async function upload(file) {
+  return { name: file.name, media_type: file.type || "application/octet-stream", data: await base64Of(file) };
 }

@@ -27,14 +27,19 @@ export class Conversation extends EventTarget {
   interrupts = new Map();
   /** The members and subagents at any depth, by the id of their session. */
   members = new Map();
+  /** The sessions that this one was forked from, the nearest first, and by id those of their runs that have ended. */
+  sources = [];
+  sourceRuns = new Map();
+  /** The steering messages that this page has sent, as `{runId, text}`. */
+  steering = [];
   #streamed = new StreamedMessages();
   #latestRun = null;
   #reading = Promise.resolve();
   #frame = 0;
 
-  constructor(sessionId, user) {
+  constructor({ id: sessionId, forked_from: source }, user) {
     super();
-    Object.assign(this, { sessionId, user, history: new History(sessionId) });
+    Object.assign(this, { sessionId, user, isFork: Boolean(source), history: new History(sessionId) });
   }
 
   /** The run that the Stop button cancels. */
@@ -48,13 +53,15 @@ export class Conversation extends EventTarget {
     return [...this.interrupts.values()].filter(({ status }) => status === "open");
   }
 
-  /** Each is `{key, run, messages}`. A fork's messages belong to no run. */
+  /** Each is `{key, run, messages}`. The messages that a fork copied are shown with their run in its source. */
   get turns() {
     const turns = new Map();
-    const turnFor = (key) => turns.get(key) ?? turns.set(key, { key, run: this.runs.get(key), messages: [] }).get(key);
+    const runOf = (key) => this.runs.get(key) ?? this.sourceRuns.get(key);
+    const turnFor = (key) => turns.get(key) ?? turns.set(key, { key, run: runOf(key), messages: [] }).get(key);
     let turn;
     for (const message of this.#streamed.after(this.history.messages)) {
-      if (message.run_id || message.role === "user" || !turn) turn = turnFor(message.run_id ?? message.id);
+      const runId = message.run_id ?? message.source_run_id;
+      if (runId || message.role === "user" || !turn) turn = turnFor(runId ?? message.id);
       turn.messages.push(message);
     }
     // A run has no message while it is queued, or if it failed at once. Ids sort by time.
@@ -100,6 +107,13 @@ export class Conversation extends EventTarget {
     this.#changed();
   }
 
+  /** Send a message to a run that is under way. */
+  async steer(runId, { text, files, key }) {
+    await post(url`/runs/${runId}/steer`, { input: text, files }, { headers: { "idempotency-key": key } });
+    this.steering.push({ runId, text });
+    this.#changed();
+  }
+
   /** Change the user's feedback on a run. It is deleted once nothing is left of it. */
   async rate(runId, changes) {
     const { id, rating, comment, correction } = { ...this.feedback.get(runId), ...changes };
@@ -115,16 +129,30 @@ export class Conversation extends EventTarget {
 
   async #readAll() {
     const query = { session_id: this.sessionId };
-    const [{ children }, feedback, ...interrupts] = await Promise.all([
+    const [{ children, ancestors }, feedback, ...interrupts] = await Promise.all([
       get(url`/sessions/${this.sessionId}/lineage`),
       getAll("/feedback", query),
       getAll("/interrupts", query),
-      getAll("/approvals", { ...query, status: "closed" }),
+      getAll("/interrupts", { ...query, status: "closed", kind: "approval" }),
     ]);
     children.forEach((child) => this.#addStoredMember(child));
     for (const entry of feedback) if (entry.user === this.user) this.feedback.set(entry.run_id, entry);
     interrupts.flat().forEach((interrupt) => this.#addInterrupt(interrupt));
+    if (this.isFork) await Promise.all((this.sources = ancestors).map(({ id }) => this.#readSource(id)));
     await this.#readNew();
+  }
+
+  /** A fork copies only messages. Their runs, members and approvals stay in its source. */
+  async #readSource(id) {
+    const query = { session_id: id };
+    const [{ children }, runs, approvals] = await Promise.all([
+      get(url`/sessions/${id}/lineage`),
+      getAll("/runs", query),
+      getAll("/interrupts", { ...query, status: "closed", kind: "approval" }),
+    ]);
+    for (const child of children) this.#addStoredMember({ ...child, parent_id: this.sessionId });
+    for (const run of runs.filter(hasEnded)) this.sourceRuns.set(run.run_id, run);
+    approvals.forEach((approval) => this.#addInterrupt(approval));
   }
 
   async #readNew() {

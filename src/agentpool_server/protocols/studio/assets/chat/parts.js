@@ -3,16 +3,19 @@
 import { decisionText, editedArguments } from "../interrupts/answers.js";
 import { Code } from "../lib/code.js";
 import { Diff } from "../lib/diff.js";
-import { truncate } from "../lib/format.js";
-import { Link, Markdown } from "../lib/markdown.js";
+import { inlineArguments, truncate } from "../lib/format.js";
+import { Markdown } from "../lib/markdown.js";
 import { html } from "../lib/preact.js";
 import { Badge, Disclosure, Labelled, Tag } from "../lib/widgets.js";
+import { Attachment } from "./files.js";
 
-const IMAGE_TYPES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const ENDINGS = { cancelled: "Stopped here.", failed: "Broke off here." };
 const CALL_LABELS = { success: "Done", unknown: "May have taken effect" };
 
 export const textOf = (parts, type = "text") => parts.map((part) => (part.type === type ? part.text : "")).join("");
+
+/** A user's parts are separate blocks, unlike a model's. */
+export const promptText = (parts) => parts.flatMap((part) => (part.type === "text" ? [part.text] : [])).join("\n\n");
 
 export function Bubble({ message: { id, parts }, author }) {
   const show = (part) =>
@@ -23,19 +26,13 @@ export function Bubble({ message: { id, parts }, author }) {
   </div>`;
 }
 
-export function Attachment({ file: { media_type: type, data, url, name } }) {
-  const label = name ?? type;
-  if (!data) return html`<div class="chip"><${Link} href=${url ?? ""}>${label}<//></div>`;
-  if (IMAGE_TYPES.includes(type)) return html`<img class="picture" src="data:${type};base64,${data}" alt=${label} />`;
-  return html`<a class="chip" href="data:application/octet-stream;base64,${data}" download=${name ?? "file"}>${label}</a>`;
-}
-
 export function Reply({ message: { id, parts, status } }) {
   const [text, reasoning] = [textOf(parts), textOf(parts, "reasoning")];
+  const files = parts.filter(({ type }) => type === "file");
   return html`<div class="reply" data-message=${id}>
     ${reasoning && html`<${Disclosure} class="reasoning" summary="Reasoning"><p class="plain">${reasoning}</p><//>`}
     ${text && html`<${Markdown} text=${text} />`}
-    ${parts.filter(({ type }) => type === "file").map((file) => html`<${Attachment} file=${file} />`)}
+    ${files.length > 0 && html`<div class="chips">${files.map((file) => html`<${Attachment} file=${file} />`)}</div>`}
     ${ENDINGS[status] && html`<p class="hint">${ENDINGS[status]}</p>`}
   </div>`;
 }
@@ -44,10 +41,9 @@ export function Reply({ message: { id, parts, status } }) {
 export function ToolCall({ call, result, status, approvals }) {
   const edit = approvals.findLast(editedArguments);
   const args = edit ? editedArguments(edit) : call.arguments;
-  const preview = Object.entries(args).map(([key, value]) => `${key}: ${JSON.stringify(value)}`);
   const shown = result?.outcome ?? (approvals.some((it) => it.status === "open") ? "waiting" : status);
   const summary = html`<code>${call.name}</code>
-    <span class="clipped muted">${truncate(preview.join(", "), 160)}</span>
+    <span class="clipped muted">${truncate(inlineArguments(args), 160)}</span>
     ${edit && html`<${Tag}>Edited<//>`}
     <${Badge} status=${shown === "unknown" ? "waiting" : shown} label=${CALL_LABELS[shown]} />`;
   const decided = approvals.filter((it) => it.status !== "open");

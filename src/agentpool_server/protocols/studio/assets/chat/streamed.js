@@ -2,6 +2,8 @@
 
 export class StreamedMessages {
   #byId = new Map();
+  /** By run id, the node that a handoff has made the speaker. */
+  #speakers = new Map();
 
   /** The `stored` messages, followed by the streamed ones that are not among them. */
   after(stored) {
@@ -11,8 +13,8 @@ export class StreamedMessages {
 
   handle(event) {
     const message = (role = "assistant") => {
-      const id = event.message_id;
-      if (!this.#byId.has(id)) this.#byId.set(id, { id, role, run_id: event.run_id, parts: [], status: null });
+      const { message_id: id, run_id } = event;
+      if (!this.#byId.has(id)) this.#byId.set(id, { id, role, run_id, node: this.#speakers.get(run_id), parts: [], status: null });
       return this.#byId.get(id);
     };
     switch (event.type) {
@@ -23,6 +25,9 @@ export class StreamedMessages {
         else parts.push({ type, text: event.text });
         break;
       }
+      case "speaker_changed":
+        this.#speakers.set(event.run_id, event.node);
+        break;
       case "message_finished":
         message().status = event.status;
         break;
@@ -44,5 +49,6 @@ export class StreamedMessages {
 
   clear() {
     this.#byId.clear();
+    this.#speakers.clear();
   }
 }

@@ -4,34 +4,50 @@ import { url } from "../lib/api.js";
 import { client, dollars, duration, secondsBetween, tokens } from "../lib/format.js";
 import { html, useEffect, useRef } from "../lib/preact.js";
 import { Problem } from "../lib/states.js";
-import { Badge, Button, CopyButton, Disclosure } from "../lib/widgets.js";
+import { Badge, Button, CopyButton, Disclosure, IconButton } from "../lib/widgets.js";
 import { hasEnded } from "./history.js";
-import { Bubble, Reply, textOf, ToolCall } from "./parts.js";
+import { Bubble, promptText, Reply, textOf, ToolCall } from "./parts.js";
+import { Prompt } from "./prompt.js";
 import { Correction, Ratings } from "./ratings.js";
+import { Sources } from "./sources.js";
+
+export const wasReplaced = ({ messages }) => messages.length > 0 && messages.every(({ replaced }) => replaced);
 
 /**
- * `scope` holds the `conversation`, with its `members` by run and its `approvals` by call. `onRetry` sends a prompt
- * again, and is given only for the last turn.
+ * `scope` holds the `conversation`, with its `members` by run and its `approvals` by call. `actions` has
+ * `fork`, and `resend` unless a run is under way.
  */
-export function Turn({ turn: { key, run, messages }, scope, author, onRetry }) {
-  const { conversation } = scope;
+export function Turn({ turn, scope, author, actions, isLast }) {
+  const [{ key, run }, { conversation }] = [turn, scope];
+  const isReplaced = wasReplaced(turn);
+  const messages = turn.messages.filter(({ replaced }) => isReplaced || !replaced);
   const firstReply = messages.findIndex(({ role }) => role !== "user");
   const stored = firstReply < 0 ? messages : messages.slice(0, firstReply);
   const prompts = stored.length || !run?.prompt ? stored : [{ id: key, parts: [{ type: "text", text: run.prompt }] }];
   const answer = messages.findLast(({ role }) => role === "assistant");
-  const retry = onRetry && prompts.length > 0 && (() => onRetry(run, prompts.flatMap(({ parts }) => parts)));
-  const isReplaced = messages.some(({ replaced }) => replaced);
+  const { fork, resend } = (!isReplaced && actions) || {};
+  const replace = resend && ((message, text, key) => resend(run, message.parts, { text, key, replaces: message.id }));
+  const isOver = !run || hasEnded(run);
+  const lastPrompt = messages.findLast(({ role }) => role === "user");
+  const [mayRepeat, repeatKey] = [isLast && isOver && resend, `repeat ${conversation.sessionId} ${key}`];
+  const offers = {
+    retry: mayRepeat && prompts.length > 0 && (() => resend(run, prompts.flatMap((it) => it.parts), { key: repeatKey })),
+    regenerate: mayRepeat && lastPrompt && run?.status !== "failed" && (() => replace(lastPrompt, undefined, repeatKey)),
+    fork: fork && isOver && messages.length > 0 && (() => fork(messages.at(-1).id)),
+  };
+  const taken = messages.slice(stored.length).flatMap(({ role, parts }) => (role === "user" ? [promptText(parts)] : []));
+  const unread = isOver ? [] : conversation.steering.filter(({ runId, text }) => runId === key && !taken.includes(text));
   return html`<section class=${isReplaced ? "turn replaced" : "turn"}>
-    ${isReplaced && html`<p class="hint">An edit replaced this turn. The model no longer sees it.</p>`}
-    ${prompts.map((message) => html`<${Bubble} message=${message} author=${author} />`)}
+    ${prompts.map((it) => html`<${Prompt} key=${it.id} message=${it} author=${author} onReplace=${stored.length > 0 && replace} />`)}
     <${Work} sessionId=${conversation.sessionId} runId=${key} messages=${messages.slice(stored.length)}
-      plan=${conversation.plans.get(key)} status=${run?.status} scope=${scope} />
-    ${run && html`<${Outcome} run=${run} answer=${textOf(answer?.parts ?? [])} conversation=${conversation} onRetry=${retry} />`}
+      plan=${conversation.plans.get(key)} agent=${run?.agent} status=${run?.status} scope=${scope} />
+    ${unread.map(({ text }) => html`<${Bubble} message=${{ parts: [{ type: "text", text }] }} author="Not read yet" />`)}
+    <${Outcome} run=${run} answer=${textOf(answer?.parts ?? [])} conversation=${conversation} offers=${offers} />
   </section>`;
 }
 
 /** What one session did in a run: the session that is open, or a member's. */
-function Work({ sessionId, runId, messages, plan, status, scope }) {
+function Work({ sessionId, runId, agent, messages, plan, status, scope }) {
   const parts = messages.flatMap((message) => message.parts);
   const results = new Map(parts.filter(({ type }) => type === "tool_result").map((it) => [it.call_id, it]));
   const callIds = new Set(parts.filter(({ type }) => type === "tool_call").map(({ id }) => id));
@@ -44,13 +60,17 @@ function Work({ sessionId, runId, messages, plan, status, scope }) {
         approvals=${scope.approvals.get(call.id) ?? []} />
       <${Members} members=${members.filter(({ callId }) => callId === call.id)} scope=${scope} />`;
 
+  let speaker = agent;
   function show(message) {
     if (message.role === "user") return html`<${Bubble} key=${message.id} message=${message} />`;
     if (message.role !== "assistant") return null;
+    const takesOver = speaker && message.node && message.node !== speaker;
+    speaker = message.node ?? speaker;
     const reply = html`<${Reply} message=${message} />`;
     // A parallel team's answer is its members' answers under their names, which the columns already show.
     const repeatsTeam = team.length > 1 && team.some(({ agent }) => textOf(message.parts).startsWith(`## ${agent}\n\n`));
     return html`<div key=${message.id} class="replies">
+      ${takesOver && html`<p class="divider speaker"><span><strong>${speaker}</strong> answers</span></p>`}
       ${repeatsTeam ? html`<${Disclosure} class="combined" summary="As one answer">${reply}<//>` : reply}
       ${message.parts.filter(({ type }) => type === "tool_call").map(showCall)}
     </div>`;
@@ -58,6 +78,7 @@ function Work({ sessionId, runId, messages, plan, status, scope }) {
 
   return html`<${Members} members=${team} scope=${scope} />
     ${messages.map(show)}
+    <${Sources} passages=${[...results.values()].flatMap(({ sources }) => sources)} />
     ${plan && html`<ul class="plan">${plan.map((it) => html`<li data-status=${it.status}>${it.text}</li>`)}</ul>`}`;
 }
 
@@ -86,8 +107,8 @@ function Member({ member, scope }) {
   return html`<section ref=${element} class="member" aria-label=${member.agent}>
     <header><strong>${member.agent}</strong>${status && status !== "completed" && html`<${Status} of=${status} />`}</header>
     <div class="turn">
-      <${Work} sessionId=${member.id} runId=${member.runId} messages=${messages} status=${status ?? run?.status}
-        plan=${conversation.plans.get(member.id)} scope=${scope} />
+      <${Work} sessionId=${member.id} runId=${member.runId} agent=${member.agent} messages=${messages}
+        status=${status ?? run?.status} plan=${conversation.plans.get(member.id)} scope=${scope} />
       ${member.error && html`<${Problem} message=${member.error.message} />`}
     </div>
   </section>`;
@@ -95,27 +116,35 @@ function Member({ member, scope }) {
 
 const Status = ({ of }) => html`<${Badge} status=${of} label=${of === "cancelled" ? "Stopped" : undefined} />`;
 
-function Outcome({ run, answer, conversation, onRetry }) {
-  const { status, usage, origin, ended_at: ended } = run;
+/** A turn that was imported has no `run`. */
+function Outcome({ run, answer, conversation, offers: { retry, regenerate, fork } }) {
+  const status = run?.status ?? "completed";
+  return html`<footer>
+    ${status === "failed" &&
+    html`<${Problem} message=${run.error.message}>${retry && html`<${Button} kind="small" onClick=${retry}>Retry<//>`}<//>`}
+    <${Correction} feedback=${conversation.feedback.get(run?.run_id)} />
+    <div class="meta">
+      ${status !== "completed" && html`<${Status} of=${status} />`}
+      <span class="ratings">
+        ${answer && (!run || hasEnded(run)) && html`<${CopyButton} text=${answer} label="Copy the answer" />`}
+        ${status === "completed" && conversation.runs.has(run?.run_id) &&
+        html`<${Ratings} run=${run} conversation=${conversation} />`}
+        ${regenerate && html`<${IconButton} icon="again" label="Regenerate" onClick=${regenerate} />`}
+        ${fork && html`<${IconButton} icon="fork" label="Fork from here" onClick=${fork} />`}
+      </span>
+      ${run && html`<a href=${url`#/runs/${run.run_id}`} title="See the run">${figuresOf(run)}</a>`}
+    </div>
+  </footer>`;
+}
+
+function figuresOf(run) {
+  const { usage, origin, ended_at: ended } = run;
   const figures = [
-    run.agent,
+    run.speaker ?? run.agent,
     origin && origin !== "studio" && `through ${client(origin)}`,
     ended && run.started_at && duration(secondsBetween(run.started_at, ended)),
     ended && usage.requests > 0 && tokens(usage),
     ended && usage.cost && dollars(usage.cost),
   ];
-  const retry = onRetry && html`<${Button} kind="small" onClick=${onRetry}>Retry<//>`;
-  return html`<footer>
-    ${status === "failed" && html`<${Problem} message=${run.error.message}>${retry}<//>`}
-    <${Correction} feedback=${conversation.feedback.get(run.run_id)} />
-    <div class="meta">
-      ${status === "completed"
-        ? html`<span class="ratings">
-            ${answer && html`<${CopyButton} text=${answer} label="Copy the answer" />`}
-            <${Ratings} run=${run} conversation=${conversation} />
-          </span>`
-        : html`<${Status} of=${status} />`}
-      <a href=${url`#/runs/${run.run_id}`} title="See the run">${figures.filter(Boolean).join(" · ")}</a>
-    </div>
-  </footer>`;
+  return figures.filter(Boolean).join(" · ");
 }

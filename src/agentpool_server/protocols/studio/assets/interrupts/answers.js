@@ -6,13 +6,15 @@ import { toast } from "../lib/states.js";
 
 const APPROVAL = /^approve( always)?[.!]?$/i;
 const REJECTION = /^reject(?:[\s,.:;!]+(.*))?$/is;
+const SIGN_IN_CODE = /^[A-Z0-9]{5}-[A-Z0-9]{5}$/i;
 
 export async function sendAnswer(interrupt, body) {
   await post(url`/interrupts/${interrupt.id}/answer`, { ...body, wait: false });
   toast(interrupt.kind === "approval" ? (body.approved ? "Approved" : "Rejected") : "Answered");
 }
 
-export function whyNotAllowed({ kind, approver_role: role }, me) {
+export function whyNotAllowed({ kind, approver_role: role, requested_by: user }, me) {
+  if (kind === "sign_in") return user !== me.user && `Only ${user} can sign in here.`;
   if (kind !== "question" && !me.can_approve) return "Your credential may not answer this.";
   return role && !me.roles.includes(role) && `Only someone with the role ${role} may answer this.`;
 }
@@ -22,6 +24,7 @@ export function typedAnswer(interrupt, text) {
   const [approval, rejection] = [text.match(APPROVAL), text.match(REJECTION)];
   if (interrupt.kind === "approval" && approval) return { approved: true, for_session: Boolean(approval[1]) };
   if (interrupt.kind === "approval" && rejection) return { approved: false, note: rejection[1] || null };
+  if (interrupt.kind === "sign_in" && SIGN_IN_CODE.test(text)) return { value: text };
   if (interrupt.kind !== "question" || !text) return null;
   const { options, multiple } = interrupt.arguments;
   const value = options.find(({ label }) => label.toLowerCase() === text.toLowerCase())?.label ?? text;
@@ -38,7 +41,8 @@ export function decisionText(interrupt) {
   const { kind, status, answer, answered_by: user } = interrupt;
   const verbs = {
     approved: kind !== "approval" ? "Answered" : editedArguments(interrupt) ? "Edited and approved" : "Approved",
-    rejected: kind === "question" ? "Dismissed" : "Rejected",
+    rejected: kind === "question" ? "Dismissed" : kind === "sign_in" ? "Declined" : "Rejected",
   };
-  return `${verbs[status] ?? "Closed"}${user ? ` by ${user}` : ""}${answer?.note ? `: ${answer.note}` : ""}`;
+  const scope = status === "approved" && answer.for_session && interrupt.grant ? " for the session" : "";
+  return `${verbs[status] ?? (status === "expired" ? "No one answered in time" : "Closed")}${user ? ` by ${user}` : ""}${scope}${answer?.note ? `: ${answer.note}` : ""}`;
 }

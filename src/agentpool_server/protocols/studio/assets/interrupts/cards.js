@@ -1,13 +1,16 @@
-// Cards for answering approvals, breakpoints and questions.
+// Cards for answering approvals, breakpoints, questions and sign-ins.
 
 import { url } from "../lib/api.js";
 import { Code } from "../lib/code.js";
 import { Diff } from "../lib/diff.js";
 import { escapeInvisible } from "../lib/format.js";
 import { Check, CodeField, editableText, editedValue, Form, ignoreEnter, Input, Submit } from "../lib/forms.js";
+import { isSame } from "../lib/json.js";
 import { html, useApp, useLayoutEffect, useRef, useState } from "../lib/preact.js";
 import { Badge, Button, Labelled, Time } from "../lib/widgets.js";
 import { decisionText, editedArguments, sendAnswer, whyNotAllowed } from "./answers.js";
+import { ArgumentFields, fieldsOf, withEdits } from "./arguments.js";
+import { SignInControls } from "./sign-in.js";
 
 const KINDS = {
   approval: {
@@ -26,6 +29,11 @@ const KINDS = {
     Details: ({ interrupt }) => html`<p class="plain" dir="auto">${interrupt.arguments.question}</p>`,
     Controls: QuestionControls,
   },
+  sign_in: {
+    title: ({ node, arguments: { server } }) => `${node} needs a sign-in to ${server}`,
+    Details: ({ interrupt: { requested_by: user } }) => html`<p>Its tools then work in the account of ${user}.</p>`,
+    Controls: SignInControls,
+  },
 };
 
 /** For a kind that has no card of its own. */
@@ -35,17 +43,17 @@ const OTHER = {
   Controls: () => null,
 };
 
-/** `About` is a component for a line under each card's title. */
-export function InterruptCards({ interrupts, About }) {
+/** `About` is a component for a line under each card's title, and `More` one for what follows its details. */
+export function InterruptCards({ interrupts, ...extras }) {
   // When a card is answered the next moves up, so the second click of a double click would answer that too.
   const ignoreDoubleClick = (event) =>
     event.detail > 1 && event.target.closest("button") && (event.preventDefault(), event.stopPropagation());
   return html`<div class="stack asks" onClickCapture=${ignoreDoubleClick}>
-    ${interrupts.map((it) => html`<${InterruptCard} key=${it.id} interrupt=${it} About=${About} />`)}
+    ${interrupts.map((it) => html`<${InterruptCard} key=${it.id} interrupt=${it} ...${extras} />`)}
   </div>`;
 }
 
-function InterruptCard({ interrupt, About }) {
+function InterruptCard({ interrupt, About, More }) {
   const { me } = useApp();
   const card = useRef(null);
   const { title, Details, Controls } = KINDS[interrupt.kind] ?? OTHER;
@@ -58,10 +66,11 @@ function InterruptCard({ interrupt, About }) {
     page.focus({ preventScroll: true });
   }
 
-  return html`<article ref=${card} class="card ask" aria-label="${isOpen ? "Open" : "Closed"} ${interrupt.kind}">
+  return html`<article ref=${card} class="card ask" aria-label="${isOpen ? "Open" : "Closed"} ${interrupt.kind.replace("_", "-")}">
     <header><h2>${title(interrupt)}</h2><span class="muted"><${Time} at=${interrupt.created_at} /></span></header>
     ${About && html`<${About} interrupt=${interrupt} />`}
     <${Details} interrupt=${interrupt} />
+    ${More && html`<${More} interrupt=${interrupt} />`}
     ${!isOpen
       ? html`<${Decision} interrupt=${interrupt} />`
       : refusal
@@ -78,34 +87,52 @@ function Decision({ interrupt }) {
 
 const Arguments = ({ value }) => html`<${Code} value=${editableText(value)} language="json" />`;
 
-function ApprovalDetails({ interrupt: { preview, arguments: value } }) {
-  return preview.length ? preview.map((change) => html`<${Diff} change=${change} />`) : html`<${Arguments} value=${value} />`;
+function ApprovalDetails({ interrupt: { preview, arguments: value, reason, rule } }) {
+  return html`${(reason || rule) &&
+    html`<div class="why">
+      ${reason && html`<p>${reason}</p>`}${rule && html`<p class="hint">Asked by the rule <code>${rule}</code></p>`}
+    </div>`}
+    ${preview.length ? preview.map((change) => html`<${Diff} change=${change} />`) : html`<${Arguments} value=${value} />`}`;
 }
 
 function ApprovalControls({ interrupt, answer }) {
-  const original = editableText(interrupt.arguments);
-  const [edited, setEdited] = useState(null);
+  const { arguments: original, parameters } = interrupt;
+  // While it is edited: `{values, edits}` in the form, or `{json}`.
+  const [editing, setEditing] = useState(null);
   const [note, setNote] = useState("");
   const [isForSession, setForSession] = useState(false);
   const editor = useRef(null);
-  const isEditing = edited !== null;
-  useLayoutEffect(() => void editor.current?.focus(), [isEditing]);
+  const fields = editing?.values && fieldsOf(parameters, editing.values);
+  const hasForm = Object.keys(parameters?.properties ?? {}).length > 0;
+  const edit = (values, inForm) => setEditing(inForm ? { values, edits: new Map() } : { json: editableText(values) });
+  useLayoutEffect(() => void editor.current?.querySelector("input, select, textarea")?.focus(), [!editing, !fields]);
+
+  function current() {
+    if (fields) return withEdits(fields, editing.values, editing.edits);
+    const value = editing ? editedValue(editing.json, original, "Arguments") : original;
+    if (value?.constructor !== Object) throw new Error("Arguments: these must be a JSON object.");
+    return value;
+  }
 
   function approve() {
     const body = { approved: true, note: note || null, for_session: isForSession };
-    if (!isEditing || edited === original) return answer(body);
-    const value = editedValue(edited, interrupt.arguments, "Arguments");
-    if (value?.constructor !== Object) throw new Error("Arguments: these must be a JSON object.");
-    return answer({ ...body, arguments: value });
+    const value = editing ? current() : original;
+    return answer(isSame(value, original) ? body : { ...body, arguments: value });
   }
 
   const actions = html`<${Submit}>Approve<//>
     <${Button} kind="danger" onClick=${() => answer({ approved: false, note: note || null })}>Reject<//>
-    <${Button} onClick=${() => setEdited(isEditing ? null : original)}>${isEditing ? "Undo edits" : "Edit"}<//>
+    <${Button} onClick=${() => (editing ? setEditing(null) : edit(original, hasForm))}>${editing ? "Undo edits" : "Edit"}<//>
     ${interrupt.grant && html`<${Check} value=${isForSession} onChange=${setForSession}>Allow for this session<//>`}`;
   // Enter in the note must not approve: it may well be the reason for a rejection.
   return html`<${Form} onSubmit=${approve} actions=${actions}>
-    ${isEditing && html`<${CodeField} label="Arguments" ref=${editor} value=${edited} onChange=${setEdited} />`}
+    ${editing &&
+    html`<div ref=${editor} class="stack arguments">
+      ${fields
+        ? html`<${ArgumentFields} fields=${fields} edits=${editing.edits} onChange=${(edits) => setEditing({ ...editing, edits })} />`
+        : html`<${CodeField} label="Arguments" value=${editing.json} onChange=${(json) => setEditing({ json })} />`}
+      ${hasForm && html`<${Button} kind="small" onClick=${() => edit(current(), !fields)}>${fields ? "Use JSON" : "Use the form"}<//>`}
+    </div>`}
     <${Input} placeholder="Note or reason (optional)" aria-label="Note or reason" onKeyDown=${ignoreEnter}
       value=${note} onChange=${setNote} />
   <//>`;

@@ -1,18 +1,25 @@
+import { Background, Decisions } from "../interrupts/background.js";
 import { InterruptCards } from "../interrupts/cards.js";
+import { Grants } from "../interrupts/grants.js";
 import { get, url } from "../lib/api.js";
-import { useData } from "../lib/data.js";
+import { useData, usePages } from "../lib/data.js";
 import { client } from "../lib/format.js";
 import { html, useApp, useEffect, useUpdates } from "../lib/preact.js";
 import { Empty, Loaded, Loading } from "../lib/states.js";
-import { Heading, Time } from "../lib/widgets.js";
+import { Button, Heading, Tabs, Time } from "../lib/widgets.js";
 
-export const InboxPage = ({ id }) =>
-  html`<div class="stack narrow">
-    <${Heading} title="Inbox" about="Approvals, questions and breakpoints, from every client.">
+const VIEWS = { Waiting: AllInterrupts, Decided: AllDecisions, Grants };
+const LINKS = { Waiting: "#/inbox", Decided: "#/inbox?view=decided", Grants: "#/inbox?view=grants" };
+
+export function InboxPage({ id, query }) {
+  const view = Object.keys(VIEWS).find((name) => name.toLowerCase() === query.view) ?? "Waiting";
+  return html`<div class="stack narrow">
+    <${Heading} title="Inbox" about="Approvals, questions, sign-ins and breakpoints, from every client.">
       ${id && html`<a class="button" href="#/inbox">See all</a>`}
     <//>
-    ${id ? html`<${OneInterrupt} id=${id} />` : html`<${AllInterrupts} />`}
+    ${id ? html`<${OneInterrupt} id=${id} />` : html`<${Tabs} links=${LINKS} current=${view} /><${VIEWS[view]} />`}
   </div>`;
+}
 
 function AllInterrupts() {
   const { items, hasMore } = useUpdates(useApp().interrupts);
@@ -20,9 +27,23 @@ function AllInterrupts() {
   if (!items.length)
     return html`<${Empty} title="Nothing is waiting"
       about="When an agent needs an approval or an answer, it appears here at once." />`;
-  return html`<${InterruptCards} interrupts=${items} About=${Requester} />
+  return html`<${InterruptCards} interrupts=${items} About=${Requester} More=${FoldedBackground} />
     ${hasMore && html`<p class="muted">More appear as you answer these.</p>`}`;
 }
+
+function AllDecisions() {
+  const decided = usePages("/interrupts", { status: "closed", kind: "approval" }, { poll: true });
+  const show = (items) =>
+    items.length
+      ? html`<${Decisions} interrupts=${items} />
+          ${decided.more && html`<div class="actions"><${Button} onClick=${decided.more}>Show more<//></div>`}`
+      : html`<${Empty} title="Nothing has been decided yet" about="Approvals appear here once they have closed." />`;
+  return html`<${Loaded} from=${decided}>${show}<//>`;
+}
+
+const backgroundThat = (isOpen) => ({ interrupt }) =>
+  interrupt.kind === "approval" && html`<${Background} approval=${interrupt} isOpen=${isOpen} />`;
+const [FoldedBackground, OpenBackground] = [backgroundThat(false), backgroundThat(true)];
 
 /** The page that a notice links to. Once the interrupt has closed, it shows how. */
 function OneInterrupt({ id }) {
@@ -31,7 +52,7 @@ function OneInterrupt({ id }) {
   const isListed = items?.some((it) => it.id === id);
   useEffect(() => void (isListed === false && interrupt.reload()), [isListed]);
   return html`<${Loaded} from=${interrupt}>
-    ${(it) => html`<${InterruptCards} interrupts=${[it]} About=${Requester} />`}
+    ${(it) => html`<${InterruptCards} interrupts=${[it]} About=${Requester} More=${OpenBackground} />`}
   <//>`;
 }
 

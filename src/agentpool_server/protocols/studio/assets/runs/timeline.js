@@ -2,11 +2,12 @@
 
 import { visitNames } from "../graph/visits.js";
 import { Code } from "../lib/code.js";
-import { dollars, duration, secondsBetween, tokens } from "../lib/format.js";
-import { html } from "../lib/preact.js";
+import { cost, dollars, duration, number, secondsBetween, tokens } from "../lib/format.js";
+import { html, useApp } from "../lib/preact.js";
 import { Empty } from "../lib/states.js";
 import { Badge, Disclosure, Labelled, Tag, toneOf } from "../lib/widgets.js";
 import { Failure } from "./failure.js";
+import { ModelRequest } from "./request.js";
 
 const KINDS = { step: "Step", agent: "Delegate", model: "Model", tool: "Tool" };
 
@@ -20,7 +21,8 @@ export function Timeline({ run, spans, checkpoints }) {
   const percentOf = (time) => Math.min(Math.max(((time ? new Date(time) : until) - from) / (until - from), 0), 1) * 100;
   const names = visitNames(checkpoints);
   const row = ([span, depth]) =>
-    html`<${Row} key=${span.id} span=${span} name=${names.get(span.id) ?? span.name} depth=${depth} percentOf=${percentOf} />`;
+    html`<${Row} key=${span.request_id ?? span.id} runId=${run.run_id} span=${span}
+      name=${names.get(span.id) ?? span.name} depth=${depth} percentOf=${percentOf} />`;
   return html`<div class="timeline">${inTreeOrder(spans).map(row)}</div>`;
 }
 
@@ -31,35 +33,45 @@ function inTreeOrder(spans) {
   return walk(null, 0);
 }
 
-function Row({ span, name, depth, percentOf }) {
-  const { kind, status, usage, reused, started_at: start, ended_at: end } = span;
+function Row({ runId, span, name, depth, percentOf }) {
+  const { kind, status, usage, reused, attempt, started_at: start, ended_at: end } = span;
   const used = usage?.requests > 0 && [tokens(usage), usage.cost && dollars(usage.cost)].filter(Boolean).join(" · ");
   const bar = `left: ${Math.min(percentOf(start), 99)}%; width: ${percentOf(end) - percentOf(start)}%`;
   const label = kind === "tool" && status === "cancelled" ? "May have taken effect" : undefined;
   const summary = html`<div class="name" style="padding-left: ${Math.min(depth, 6) * 16}px">
       <span class="kind">${KINDS[kind]}</span>
       <span class="clipped">${kind === "model" && name === "model" ? `of ${span.agent}` : name}</span>
-      ${reused && html`<${Tag}>Reused<//>`}${status !== "completed" && html`<${Badge} status=${status} label=${label} />`}
+      ${reused && html`<${Tag}>Reused<//>`}${attempt > 1 && html`<${Tag}>Attempt ${attempt}<//>`}
+      ${status !== "completed" && html`<${Badge} status=${status} label=${label} />`}
     </div>
     <div class="track"><i style=${bar} data-kind=${kind} data-tone=${toneOf(status)} /></div>
     <div class="figures"><span>${used}</span><span>${!reused && duration(secondsBetween(start, end))}</span></div>`;
-  return html`<${Disclosure} class="span" summary=${summary}><${Details} span=${span} /><//>`;
+  return html`<${Disclosure} class="span" summary=${summary}><${Details} runId=${runId} span=${span} /><//>`;
 }
 
 const shown = (label, value) => html`<${Labelled} label=${label}><${Code} value=${value} /><//>`;
 
-function Details({ span }) {
-  const { kind, agent, input, output, usage } = span;
+function Details({ runId, span }) {
+  const { me } = useApp();
+  const { kind, agent, input, output, usage, request_id: requestId } = span;
   const isModel = kind === "model";
   return html`<p class="meta">
       <span>By ${agent}</span>
-      ${usage?.requests > 0 && html`<span>${usage.input_tokens} tokens in, ${usage.output_tokens} out</span>`}
+      ${usage?.requests > 0 && html`<span>${tokenDetails(usage)}</span><span>Cost: ${cost(usage)}</span>`}
     </p>
     <${Failure} of=${span} />
-    <div class="pair">
-      <div class="stack">${input !== null && (isModel ? modelInput(input) : shown("Input", input))}</div>
-      <div class="stack">${output !== null && (isModel ? modelOutput(output) : shown("Output", output))}</div>
-    </div>`;
+    ${requestId && me.isAdmin
+      ? html`<${ModelRequest} runId=${runId} id=${requestId} />`
+      : html`<div class="pair">
+            <div class="stack">${input !== null && (isModel ? modelInput(input) : shown("Input", input))}</div>
+            <div class="stack">${output !== null && (isModel ? modelOutput(output) : shown("Output", output))}</div>
+          </div>
+          ${requestId && html`<p class="hint">An admin also sees the system prompt, history, tools and settings.</p>`}`}`;
+}
+
+function tokenDetails({ input_tokens: input, output_tokens: output, cached_tokens: cached, reasoning_tokens: reasoning }) {
+  const share = (amount, name) => (amount ? ` (${number(amount)} ${name})` : "");
+  return `${number(input)} tokens in${share(cached, "cached")}, ${number(output)} out${share(reasoning, "reasoning")}`;
 }
 
 const modelInput = (messages) =>
