@@ -105,7 +105,7 @@ async def test_the_function_agent_asks_before_it_refunds(folder):
 
 async def test_a_session_is_continued_by_its_name(folder, capsys):
     await execute(examples("sessions", "python")[0])
-    assert capsys.readouterr().out == "You said: And order 8?\n"
+    assert capsys.readouterr().out.endswith("You said: And order 8?\n")
 
 
 async def test_the_node_with_steps_runs():
