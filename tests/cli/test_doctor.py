@@ -68,7 +68,7 @@ def test_every_failure_is_reported_with_advice_and_without_secrets(tmp_path):
         ("failed", "did not accept the API key"),
         ("failed", "cannot be reached"),
         ("failed", "variable that is not set"),
-        ("failed", "no-such-program"),
+        ("failed", "No such file or directory"),
         ("warning", "It is down"),
         ("failed", "Cannot open the database"),
         ("failed", "handbook/a.xlsx"),
@@ -86,7 +86,7 @@ def test_every_failure_is_reported_with_advice_and_without_secrets(tmp_path):
 )
 async def test_a_database_is_judged_and_left_as_it_was(tmp_path, revision, status, words):
     path = tmp_path / "data" / "a b#.db"
-    async with AgentPool({}, db=f"sqlite:///{path}"):
+    async with AgentPool(db=f"sqlite:///{path}"):
         pass
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE agentpool_version SET version_num = coalesce(?, version_num)", [revision])
@@ -101,5 +101,5 @@ async def test_postgresql_gets_no_tables(tmp_path, postgres):
     url = postgres.new_database()
     assert "will be set up" in (await database_check(tmp_path, url)).detail
     assert query(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == []
-    async with AgentPool({}, db=url):
+    async with AgentPool(db=url):
         assert (await database_check(tmp_path, url)).detail.endswith("is up to date, and can be written.")

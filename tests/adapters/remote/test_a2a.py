@@ -120,7 +120,7 @@ async def test_data_and_files_pass_both_ways(pool):
     assert json.dumps((await pool["it"].run("data")).content) == '{"order": 7}'
     picture = File("image/png", b"\x89PNG", name="a.png")
     reply = await pool["it"].run("mirror", files=[picture])
-    assert (reply.content, reply.files) == ("[a.png]", (picture,))
+    assert (reply.content, reply.files) == ("[a.png]", (picture.identified(),))
 
 
 @every_variant
