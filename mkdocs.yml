@@ -40,7 +40,6 @@ nav:
       - guides/examples.md
   - Clients:
       - clients/openai.md
-      - clients/openai-responses.md
       - clients/anthropic.md
       - clients/vercel.md
       - clients/slack.md
@@ -57,7 +56,6 @@ nav:
       - operating/operation.md
       - operating/observability.md
       - operating/deploy.md
-      - operating/scale-out.md
       - operating/crashes.md
       - operating/performance.md
   - Reference:
@@ -67,4 +65,3 @@ nav:
   - Contributing:
       - architecture.md
       - internals.md
-      - testing.md

@@ -34,7 +34,8 @@ RUN = {
     "debugger python 1": FILES + "the_node_with_steps_runs",
     "debugger sh 1": REQUESTS + "the_debugger_pauses_edits_continues_and_reruns",
     "deploy sh 1": COMMANDS + "four_workers_serve",
-    "deploy sh 2": COMMANDS + "a_waiting_approval_moves_to_postgres",
+    "deploy sh 2": COMMANDS + "two_replicas_share_an_approval",
+    "deploy sh 3": COMMANDS + "a_waiting_approval_moves_to_postgres",
     "evals csv 1": FILES + "the_dataset_loads",
     "evals python 1": "evals/test_example.py::test_the_python_example_runs",
     "evals sh 1 2 3": "evals/test_example.py::test_corrections_become_a_served_version_and_the_test_split_stays_unseen",
@@ -54,7 +55,7 @@ RUN = {
     "observability text 1": EXCHANGES + "a_teams_trace_is_the_tree_that_is_shown",
     "openai sh 1": REQUESTS + "chat_completions_answers_and_asks",
     "openai text 1": REQUESTS + "chat_completions_answers_and_asks",
-    "openai-responses python 1": "protocols/openai/responses/test_manual.py::test_the_manuals_example_runs",
+    "openai python 1": "protocols/openai/responses/test_manual.py::test_the_manuals_example_runs",
     "openapi-tools text 1": EXCHANGES + "an_apis_tool_words_a_mistake_as_shown",
     "opencode js 1": REQUESTS + "opencodes_sdk_gets_an_answer",
     "opencode sh 1": COMMANDS + "opencode_attaches_and_runs",
@@ -70,7 +71,6 @@ RUN = {
         f"rest {kind} 1": REQUESTS + "rest_gives_the_run_and_the_events_that_are_shown"
         for kind in ("sh", "json", "text")
     },
-    "scale-out sh 1": COMMANDS + "two_replicas_share_an_approval",
     "security python 1": FILES + "a_folders_models_and_routes_are_served_to_whom_the_function_signs_in",
     "sessions python 1": FILES + "a_session_is_continued_by_its_name",
     "sessions python 2": "runs/test_steering.py::test_the_manuals_example_runs",
@@ -89,7 +89,7 @@ RUN = {
 
 NOT_RUN = {
     "architecture mermaid 1": "a diagram",
-    "deploy sh 3": "needs Docker and a cluster; the page says what was checked instead",
+    "deploy sh 4": "needs Docker and a cluster; the page says what was checked instead",
     "index sh 1": "installs the project, as the tests of installing do in folders of their own",
     "performance sh": "the benchmarks take minutes on a quiet machine",
 }

@@ -84,13 +84,13 @@ def test_four_workers_serve(shop):
 
 def test_a_waiting_approval_moves_to_postgres(shop, postgres):
     [approval] = json.loads(run_cli("run", shop / "agents.yml", "desk", "Refund 7", "--json").stdout)["approvals"]
-    with serving(examples("deploy", "sh")[1].replace(READERS_DATABASE, postgres.new_database()), shop) as daemon:
+    with serving(examples("deploy", "sh")[2].replace(READERS_DATABASE, postgres.new_database()), shop) as daemon:
         assert call(daemon, f"/approvals/{approval['id']}/approve")["output"] == "Order 7 is refunded."
         wait_until(lambda: "Database: postgresql://" in daemon.log())
 
 
 def test_two_replicas_share_an_approval(shop, postgres):
-    commands = examples("scale-out", "sh")[0].replace(READERS_DATABASE, postgres.new_database())
+    commands = examples("deploy", "sh")[1].replace(READERS_DATABASE, postgres.new_database())
     with serving(commands, shop) as one, serving(commands, shop) as other:
         [approval] = call(one, "/agents/desk/invoke", input="Refund 7")["approvals"]
         assert call(other, f"/approvals/{approval['id']}/approve")["output"] == "Order 7 is refunded."

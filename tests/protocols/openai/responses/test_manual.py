@@ -4,7 +4,7 @@ from tests.test_docs import ROOT, blocks
 
 
 def test_the_manuals_example_runs(daemon, capsys):
-    [example] = blocks(ROOT / "docs/clients/openai-responses.md", "python")
+    [example] = blocks(ROOT / "docs/clients/openai.md", "python")
     prompt = script(Call("refund", order_id=7), Say("{result}"))
     names = {}
     exec(example.replace("http://127.0.0.1:8000", daemon.url).replace("Refund order 7.", prompt), names)
