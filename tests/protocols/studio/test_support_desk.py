@@ -161,7 +161,8 @@ def test_sources_open_at_their_passage_files_download_and_a_handoff_names_the_sp
     page = sign_in(visit(daemon, "/chat"), "key-of-ann")
     say(page, script(Call("search_knowledge", query="return a teapot"), Call("report"), Say("Within 30 days.")))
     page.get_by_role("group", name="Sources").get_by_role("button", name="returns.md, Returns > Teapots").click()
-    expect(page.locator(".passage")).to_contain_text(re.compile("handbook/returns.md.*30 days, if it is <b>whole</b>"))
+    expect(page.locator(".passage figcaption")).to_contain_text("handbook/returns.md")
+    expect(page.locator(".passage blockquote")).to_contain_text("30 days, if it is <b>whole</b>")
     expect(page.get_by_alt_text("chart.png")).to_have_js_property("naturalWidth", 1)
     with page.expect_download() as download:
         page.get_by_role("button", name="sales.csv").click()
