@@ -22,7 +22,6 @@ nav:
       - guides/tools.md
       - guides/sandbox.md
       - guides/mcp-tools.md
-      - guides/openapi-tools.md
       - guides/approvals.md
       - guides/sessions.md
       - guides/memory.md

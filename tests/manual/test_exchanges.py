@@ -67,7 +67,7 @@ async def test_an_apis_tool_words_a_mistake_as_shown(tmp_path):
     """
     async with AgentPool(write_manifest(tmp_path, manifest, {"orders.yml": ORDERS}), db="memory") as pool:
         refusal = await result_of(pool, Call("order", lines=[{"count": "two"}]))
-    assert_shows(examples("openapi-tools", "text")[0], refusal.content)
+    assert_shows(examples("mcp-tools", "text")[0], refusal.content)
 
 
 class Asking(Executor):

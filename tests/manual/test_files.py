@@ -1,8 +1,11 @@
 """The manual's manifests, and the files and Python that go with them."""
 
 import json
+import os
 import re
 import shutil
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx2
@@ -60,6 +63,7 @@ def folder(tmp_path, monkeypatch, upstream):
         "payments.py": "def count_errors(): return 3\ndef refund(order_id: int, amount: float): return 'refunded'",
         "guards.py": examples("middleware", "python")[0],
         "desk.py": examples("python-agents", "python")[0],
+        "orders_server.py": examples("mcp-tools", "python")[0],
         "skills/release/SKILL.md": examples("tools", "markdown")[0],
     }
     write_manifest(tmp_path, "", files)
@@ -68,6 +72,7 @@ def folder(tmp_path, monkeypatch, upstream):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # as an active venv does
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -106,6 +111,11 @@ async def test_the_function_agent_asks_before_it_refunds(folder):
 async def test_a_session_is_continued_by_its_name(folder, capsys):
     await execute(examples("sessions", "python")[0])
     assert capsys.readouterr().out.endswith("You said: And order 8?\n")
+
+
+async def test_the_small_mcp_server_answers(folder):
+    async with pool_of(folder, examples("mcp-tools", "yaml")[0]) as pool:
+        assert (await pool["desk"].run("Where is order 7?")).text == "Order 7 has shipped."
 
 
 async def test_the_node_with_steps_runs():
