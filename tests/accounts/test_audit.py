@@ -39,6 +39,15 @@ async def test_an_approval_and_its_answer_outlive_the_session(either_shop):
     await shop.ann.get("/audit", 403)
 
 
+async def test_an_approvals_entries_name_the_keys_that_asked_and_answered(shop):
+    made = await shop.new_key("carl")
+    await shop.client(made["key"]).invoke(REFUND, 202, session_id="s")
+    run = await shop.client(made["key"]).invoke(note_of("x"), 202, session_id="s")
+    await shop.clerk.post(f"/approvals/{run['approvals'][0]['id']}/approve", 204)
+    keys = [entry["key_id"] for entry in await shop.boss.items("/audit", action="approval")]
+    assert keys == ["manifest:clerk", *[made["id"]] * 3]
+
+
 async def test_every_way_that_an_approval_closes_is_recorded(shop):
     rejected, cancelled = [await shop.ann.invoke(note_of("x"), 202) for _ in range(2)]
     await shop.clerk.post(f"/approvals/{rejected['approvals'][0]['id']}/reject", 204, reason="No.")

@@ -205,7 +205,7 @@ def decide(connection: Connection, caller: Caller, answers: Mapping[str, Answer]
         grants.add(connection, caller, run.session_id, granting)
         covered = [i for i in run.interrupts if i.id not in answers and any(i.grant == g.grant for g in granting)]
         closed += [_closed(interrupt, "approved", Answer(approved=True), caller.user) for interrupt in covered]
-    _close_and_resume(connection, run, closed, process_id)
+    _close_and_resume(connection, run, closed, process_id, caller)
     return run
 
 
@@ -311,11 +311,11 @@ def _reject_waiting_runs(connection: Connection, session: Session, caller: Calle
         asked = interrupts.open_in_run(connection, run.id) if run.status == "waiting" else ()
         own = [interrupt for interrupt in asked if interrupt.is_for(caller)]
         if own and len(own) == len(asked):
-            _end(connection, run, None, "rejected", reason, caller.user)
+            _end(connection, run, None, "rejected", reason, caller)
             continue
         if own:
             rejected = [_closed(i, "rejected", Answer(approved=False, note=reason), caller.user) for i in own]
-            _close_and_resume(connection, run, rejected, run.process_id or "")
+            _close_and_resume(connection, run, rejected, run.process_id or "", caller)
         unfinished.append(run)
     return unfinished
 
@@ -334,9 +334,11 @@ def _inspect_log(connection: Connection, run_id: str) -> tuple[bool, tuple[Messa
     return position > 0, tuple(MessageRetracted(session, message) for message, session in unfinished.items())
 
 
-def _close_and_resume(connection: Connection, run: Run, closed: Sequence[Interrupt], process_id: str) -> None:
+def _close_and_resume(
+    connection: Connection, run: Run, closed: Sequence[Interrupt], process_id: str, by: Caller | None = None
+) -> None:
     """Close these interrupts, and queue the run again if none is left open."""
-    changes = _open_epoch(connection, run, closed)
+    changes = _open_epoch(connection, run, closed, by)
     if still_open := interrupts.open_in_run(connection, run.id):
         _write(connection, changes, RunWaiting(run.session_id, run.id, still_open, run.usage))
         return
@@ -352,12 +354,12 @@ def _end(
     failure: Failure | None,
     status: InterruptStatus = "cancelled",
     reason: str = "The run ended.",
-    user: str | None = None,
+    by: Caller | None = None,
 ) -> None:
     """Fail a run or, without a `failure`, cancel it. Its open interrupts close with `status` and `reason`."""
-    refusal = Answer(approved=False, note=reason)
+    refusal, user = Answer(approved=False, note=reason), by.user if by else None
     closed = [_closed(interrupt, status, refusal, user) for interrupt in interrupts.open_in_run(connection, run.id)]
-    changes = _open_epoch(connection, run, closed)
+    changes = _open_epoch(connection, run, closed, by)
     for asked in _unstarted_calls(connection, run) if run.status == "waiting" else ():
         if asked.call_id and asked.tool:  # later turns must see that these calls did not run
             answer = asked.answer if asked.answer and not asked.answer.approved else refusal
@@ -389,10 +391,10 @@ def _unstarted_calls(connection: Connection, run: Run) -> list[Interrupt]:
     return list({i.call_id: i for i in asked if i.call_id not in finished and not has_started(i)}.values())
 
 
-def _open_epoch(connection: Connection, run: Run, closed: Sequence[Interrupt]) -> RunChanges:
+def _open_epoch(connection: Connection, run: Run, closed: Sequence[Interrupt], by: Caller | None) -> RunChanges:
     """Close these interrupts, and begin the changes of a new epoch with their events."""
     for interrupt in closed:
-        interrupts.close(connection, interrupt)
+        interrupts.close(connection, interrupt, by)
     events: list[Event] = [InterruptClosed(run.session_id, interrupt) for interrupt in closed]
     return RunChanges(run.id, run.session_id, run.epoch + 1, events=events)
 

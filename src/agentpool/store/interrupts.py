@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import fields
+from functools import cache, partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, Select, bindparam, select, text
@@ -14,7 +15,7 @@ from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.requests import Caller
 from agentpool.store import audit, channel_tasks, locks, outbox
-from agentpool.store.schema import interrupts, sessions
+from agentpool.store.schema import interrupts, runs, sessions
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, fetch_page
 
@@ -28,17 +29,19 @@ _OVERDUE = PreparedStatement(select(interrupts.c.run_id).where(_OPEN, interrupts
 def insert(connection: Connection, raised: Collection[Interrupt]) -> None:
     if rows := [{name: getattr(interrupt, name) for name in _FIELDS} for interrupt in raised]:
         connection.execute(interrupts.insert(), rows)
-    for asked in raised:
-        _audit(connection, asked, "requested", asked.requested_by)
+    requester = cache(partial(_caller_of_run, connection))
+    for asked in (each for each in raised if each.kind == "approval"):
+        _audit(connection, asked, "requested", requester(asked.run_id) or asked.requested_by)
 
 
-def close(connection: Connection, closed: Interrupt) -> None:
+def close(connection: Connection, closed: Interrupt, by: Caller | None) -> None:
     statement = interrupts.update().where(interrupts.c.id == closed.id)
     ending = {name: getattr(closed, name) for name in ("status", "answer", "answered_by", "answered_at")}
     connection.execute(statement.values(**ending))
     outbox.release(connection, closed.run_id, closed.subject)
     channel_tasks.release(connection, closed.run_id, closed.id)
-    _audit(connection, closed, closed.status, closed.answered_by)
+    if closed.kind == "approval":
+        _audit(connection, closed, closed.status, by)
 
 
 def get(connection: Connection, caller: Caller, interrupt_id: str) -> Interrupt:
@@ -123,10 +126,14 @@ def overdue_runs(connection: Connection) -> set[str]:
     return {row["run_id"] for row in _OVERDUE.fetch(connection, now=now())}
 
 
-def _audit(connection: Connection, asked: Interrupt, event: str, actor: str | None) -> None:
+def _caller_of_run(connection: Connection, run_id: str) -> Caller | None:
+    """None once the run has ended."""
+    request = connection.scalar(select(runs.c.request).where(runs.c.id == run_id))
+    return request and request.caller
+
+
+def _audit(connection: Connection, asked: Interrupt, event: str, actor: Caller | str | None) -> None:
     """Record what happened to an approval. Questions and breakpoints release no tool, and get no entry."""
-    if asked.kind != "approval":
-        return
     details = {"agent": asked.node, "tool": asked.tool, "role": asked.approver_role}
     details |= {"session_id": asked.session_id, "run_id": asked.run_id}
     content, answer = {"arguments": asked.arguments}, asked.answer
