@@ -15,6 +15,14 @@ _FORMAT = re.compile(r"\$?(\d{1,9}(?:\.\d{1,9})?) ?(?:/|per) ?(day|week|month)",
 
 
 @dataclass(frozen=True, slots=True)
+class KeyBudget:
+    """The budget of one API key, such as `5/day`."""
+
+    key_id: str
+    budget: str
+
+
+@dataclass(frozen=True, slots=True)
 class Budget:
     """The US dollars that may be spent in each period. A week begins on Monday."""
 

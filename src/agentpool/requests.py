@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any
 from urllib.parse import quote, unquote
 
+from agentpool.budgets import KeyBudget
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.messages import Message
 
@@ -36,6 +38,10 @@ class Caller:
     """What that key may spend, such as `5/day`."""
     participant_in: str | None = None
     """The id of a session that it shares with others, as in a chat's thread. It may read and write there."""
+    maker_budgets: tuple[KeyBudget, ...] = field(default=(), compare=False, repr=False)
+    """The budgets of the key that made its key, and of that key's makers. Its spending counts against them too."""
+    roles_expire_at: datetime | None = field(default=None, compare=False, repr=False)
+    """When the token that gave it its roles expires."""
 
     def __post_init__(self) -> None:
         # Users' code creates callers too, and with a string `"admin" in "not-admin"` would be true.
@@ -45,6 +51,12 @@ class Caller:
     @property
     def is_admin(self) -> bool:
         return "admin" in self.roles
+
+    @property
+    def key_budgets(self) -> tuple[KeyBudget, ...]:
+        """Its own key's budget, if that has one, and its makers'."""
+        own = [KeyBudget(self.key_id, self.budget)] if self.key_id and self.budget else []
+        return (*own, *self.maker_budgets)
 
     def may_see(self, workspace: str, user: str) -> bool:
         """Whether the caller may see what belongs to this user in this workspace."""

@@ -2,9 +2,10 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import httpx2
+import jwt
 import pytest
 
 from agentpool.accounts import keys
@@ -12,8 +13,10 @@ from agentpool.errors import Unavailable
 from agentpool.messages import now
 from agentpool.store import api_keys
 from tests.accounts.clients import MANIFEST, Shop
+from tests.security.team import JWT_SECRET
 from tests.security.test_lost_access import assert_all_end, open_streams
 from tests.support.daemon import async_wait_until
+from tests.support.upstream import Hold, script
 
 
 def in_days(days):
@@ -97,6 +100,43 @@ async def test_no_key_has_more_rights_than_its_maker(shop):
     temp = shop.client(temporary["key"])
     await temp.post("/keys", 403, user="carl", expires_at=in_days(2))
     assert (await temp.post("/keys", 201, user="carl"))["expires_at"] == temporary["expires_at"]
+
+
+async def test_the_keys_that_a_key_makes_spend_from_its_budget(shop):
+    maker = await shop.new_key("maker", roles=["admin"], budget="0.000001/day")
+    deputy = await shop.client(maker["key"]).post("/keys", 201, user="second", roles=["admin"])
+    first, second = [await shop.client(deputy["key"]).post("/keys", 201, user=user) for user in ("carl", "dora")]
+    await shop.client(first["key"]).invoke("Hello")
+    for key in (second, deputy, maker):
+        assert (await shop.client(key["key"]).invoke("Hello", 429))["code"] == "budget_exceeded"
+    assert [budget["name"] for budget in await shop.client(second["key"]).items("/budgets")] == [second["id"]]
+    assert [row["key"] for row in await shop.boss.items("/usage", group_by="key")] == [first["id"]]
+
+
+async def test_a_key_with_roles_expires_with_its_makers_token(shop):
+    expiry = now().replace(microsecond=0) + timedelta(hours=1)
+    claims = {"iss": "us", "aud": "agentpool", "sub": "temp", "workspace": "shop", "roles": ["admin"]}
+    temp = shop.client(jwt.encode({**claims, "exp": expiry}, JWT_SECRET))
+    made = await temp.post("/keys", 201, user="temp", roles=["admin"])
+    assert datetime.fromisoformat(made["expires_at"]) == expiry
+    assert "token" in (await temp.post("/keys", 403, user="temp", roles=["admin"], expires_at=in_days(1)))["detail"]
+    assert (await temp.post("/keys", 201, user="carl", roles=["basic"]))["expires_at"] is None
+    await shop.client(jwt.encode({**claims, "exp": 10**30}, JWT_SECRET)).get("/me")
+
+
+async def test_runs_that_wait_for_a_budget_which_is_then_spent_get_429(shop, upstream):
+    carl = shop.client((await shop.new_key("carl", budget="0.000001/day"))["key"])
+    await carl.invoke(prompt := script(hold := Hold()), 202, wait=False)
+    await async_wait_until(lambda: upstream.requests_for(prompt))
+    waiting = asyncio.create_task(carl.send("POST", "/agents/desk/invoke", 429, json={"input": "Hello"}))
+
+    async def is_accepted():
+        return len(await carl.items("/runs")) == 2
+
+    await async_wait_until(is_accepted)
+    upstream.release(hold)
+    refusal = await waiting
+    assert (refusal.json()["code"], "retry-after" in refusal.headers) == ("budget_exceeded", True)
 
 
 async def test_only_an_admin_of_the_workspace_manages_its_keys(shop):

@@ -4,7 +4,6 @@ import json
 import threading
 import time
 from contextlib import contextmanager
-from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx2
@@ -15,6 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from agentpool import AgentPool, ManifestError
+from agentpool.messages import as_json
 from agentpool_server.app import assemble
 from agentpool_server.security import tokens
 from agentpool_server.shared.web import ProtocolRoutes, caller_of
@@ -40,7 +40,7 @@ def daemon_with(auth, **server):
     """Return a function that identifies the caller of a credential."""
 
     async def whoami(request):
-        return JSONResponse(asdict(caller_of(request)))
+        return JSONResponse(as_json(caller_of(request)))
 
     protocol = ProtocolRoutes(
         prefixes=("/me",),
@@ -92,7 +92,7 @@ def provider(keys):
 async def test_a_tokens_claims_say_who_the_caller_is():
     ask = daemon_with({"jwt": {**SHARED["jwt"], "claims": {"roles": "realm.roles"}}})
     claims = {"workspace": "shop", "realm": {"roles": ["finance"]}, "agents": "a b", "can_approve": False}
-    assert (await ask(token(**claims))).json() == {
+    assert (await ask(token(**claims, exp=4102444800))).json() == {
         "user": "ann",
         "workspace": "shop",
         "roles": ["finance"],
@@ -102,6 +102,9 @@ async def test_a_tokens_claims_say_who_the_caller_is():
         "can_name_end_users": False,
         "key_id": None,
         "budget": None,
+        "participant_in": None,
+        "maker_budgets": [],
+        "roles_expire_at": "2100-01-01T00:00:00Z",
     }
 
 

@@ -66,7 +66,7 @@ class KeyService:
         key_id, secret = new_id("key"), SECRET_PREFIX + secrets.token_urlsafe(32)
 
         def create(connection: Connection) -> ApiKey:
-            key = _new_key(key_id, request, caller, _expiry_of(connection, caller))
+            key = _new_key(key_id, request, caller, _latest_expiry(connection, caller, request))
             api_keys.insert(connection, caller, key, _digest(secret))
             return key
 
@@ -186,8 +186,16 @@ def _check_request(request: KeyRequest) -> None:
             raise InvalidRequest(f"budget: {error}.") from None
 
 
-def _expiry_of(connection: Connection, maker: Caller) -> datetime | None:
-    """When the maker's own key expires. Raises `Forbidden` if it was revoked since the request arrived."""
+def _latest_expiry(connection: Connection, maker: Caller, request: KeyRequest) -> datetime | None:
+    """When the maker loses the rights that the key is to have.
+
+    A token limits only a key with roles, since its short life is that of a sign-in and not of the user's account.
+
+    Raises:
+        Forbidden: The maker's own key was revoked since the request arrived.
+    """
+    if maker.roles_expire_at and {*request.roles} - {"basic"}:
+        return maker.roles_expire_at
     locks.lock(connection, "keys", maker.workspace)
     own = api_keys.find(connection, maker.workspace, maker.key_id or "")
     if own and not own.is_active:
@@ -205,6 +213,7 @@ def _new_key(key_id: str, request: KeyRequest, maker: Caller, maker_expiry: date
         can_approve=maker.can_approve if request.can_approve is None else request.can_approve,
         can_name_end_users=request.can_name_end_users,
         budget=request.budget or maker.budget,
+        maker_budgets=maker.key_budgets,
         created_by=maker.user,
         created_at=now(),
         expires_at=request.expires_at or maker_expiry,
@@ -228,7 +237,8 @@ def _excess_right(key: ApiKey, maker: Caller, maker_expiry: datetime | None) -> 
         if wanted.period != own.period or wanted.dollars > own.dollars:
             return f"its budget must be for a {own.period}, and at most your own, {own}"
     if maker_expiry and key.expires_at and key.expires_at > maker_expiry:
-        return f"your own key expires at {maker_expiry.isoformat()}"
+        ending = "your token, which gives you your roles," if maker.roles_expire_at else "your own key"
+        return f"{ending} expires at {maker_expiry.isoformat()}"
     return None
 
 

@@ -66,6 +66,10 @@ class UsageReports:
         found = await self._database.read(_statuses, self._manifest(), caller)
         return _page([status for status in found if scope in (None, status.scope)][start:], start, limit)
 
+    async def check_unspent(self, caller: Caller) -> None:
+        """Raises `BudgetExceeded` if one of the caller's budgets is spent."""
+        await self._database.read(balances.check_unspent, balances.accounts_of(self._manifest().limits.budgets, caller))
+
 
 def parse_groups(text: str) -> tuple[UsageGroup, ...]:
     """Read names such as `day,user`. Raises `InvalidRequest`."""
@@ -95,8 +99,8 @@ def _statuses(connection: Connection, manifest: Manifest, caller: Caller) -> lis
             accounts += [BudgetAccount(caller.workspace, "user", user, budget) for user in users]
     else:
         # An end user does not own the key, and so may not see what all its end users have spent.
-        scopes = ["user"] if caller.user.startswith(END_USER_PREFIX) else ["user", "key"]
-        accounts = [account for account in balances.accounts_of(config, caller) if account.scope in scopes]
+        own = [("user", caller.user), ("key", None if caller.user.startswith(END_USER_PREFIX) else caller.key_id)]
+        accounts = [account for account in balances.accounts_of(config, caller) if (account.scope, account.name) in own]
 
     def status(account: BudgetAccount) -> BudgetStatus:
         starts_at, renews_at = account.budget.period_at(moment)

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, select, text
 
+from agentpool.budgets import KeyBudget
 from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.requests import Caller
@@ -21,7 +22,10 @@ ID_PREFIX = "key_"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ApiKey:
-    """An API key, without its secret. `agents` is null for all. `last_used_at` may be up to a minute behind."""
+    """An API key, without its secret. `agents` is null for all. `last_used_at` may be up to a minute behind.
+
+    Its spending counts against its own `budget` and against `maker_budgets`, those of the keys that it came from.
+    """
 
     id: str
     workspace: str
@@ -31,6 +35,7 @@ class ApiKey:
     can_approve: bool
     can_name_end_users: bool
     budget: str | None
+    maker_budgets: tuple[KeyBudget, ...]
     created_by: str
     created_at: datetime
     expires_at: datetime | None
@@ -46,7 +51,7 @@ class ApiKey:
         return Caller(self.user, self.workspace, key_id=self.id, **{name: getattr(self, name) for name in _RIGHTS})
 
 
-_RIGHTS = ("roles", "agents", "can_approve", "can_name_end_users", "budget")
+_RIGHTS = ("roles", "agents", "can_approve", "can_name_end_users", "budget", "maker_budgets")
 _FIELDS = tuple(field.name for field in fields(ApiKey))
 _SELECT = select(*api_keys.c[_FIELDS])
 _BY_DIGEST = _SELECT.where(api_keys.c.digest == bindparam("digest"))

@@ -83,7 +83,7 @@ class Balance(NamedTuple):
 def accounts_of(config: BudgetsConfig, caller: Caller) -> list[BudgetAccount]:
     """The budgets that a caller's requests count against."""
     candidates: list[tuple[BudgetScope, str, str | None]] = [
-        ("key", caller.key_id or "", caller.budget if caller.key_id else None),
+        *(("key", each.key_id, each.budget) for each in caller.key_budgets),
         ("user", caller.user, config.per_user),
         ("workspace", caller.workspace, config.per_workspace),
     ]

@@ -114,6 +114,7 @@ def append(connection: Connection, entries: Sequence[LedgerEntry]) -> None:
         if row["cost"]:
             total = {"workspace": row["workspace"], "cost": row["cost"], **day}
             spend += [{**total, "scope": s, "name": row[s]} for s in ("key", "user", "workspace") if row[s]]
+            spend += [{**total, "scope": "key", "name": maker.key_id} for maker in entry.caller.maker_budgets]
     _INSERT.execute(connection, requests)
     _ADD_USAGE.execute(connection, usage)
     if spend:

@@ -34,6 +34,7 @@ from sqlalchemy import (
     text,
 )
 
+from agentpool.budgets import KeyBudget
 from agentpool.decoding import well_formed
 from agentpool.errors import Failure, InvalidRequest
 from agentpool.interrupts import Answer
@@ -473,6 +474,7 @@ api_keys = Table(
     Column("can_approve", Boolean, nullable=False),
     Column("can_name_end_users", Boolean, nullable=False),
     Column("budget", Text),
+    Column("maker_budgets", JsonColumn(tuple[KeyBudget, ...]), nullable=False),
     Column("created_by", TextColumn, nullable=False),
     Column("created_at", TimestampColumn, nullable=False),
     Column("expires_at", TimestampColumn),

@@ -40,9 +40,9 @@ class NewKey(RestBody):
     can_name_end_users: bool = False
     """Let a request name the end user that it is for, in `X-End-User` or OpenAI's `user`."""
     budget: str | None = None
-    """US dollars for a day, week or month, such as `5/day`. Default: the same as your own key."""
+    """US dollars for a day, week or month, such as `5/day`. Default: your own key's, which it also counts against."""
     expires_at: AwareDatetime | None = None
-    """Default: the same as your own key."""
+    """Default: the same as your own key or, for a key with roles, as your token."""
 
 
 class KeyFilter(Paging):

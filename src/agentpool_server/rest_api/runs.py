@@ -205,9 +205,15 @@ class ListedRun(RunView):
 async def invoke(call: RestCall, name: str, body: Invocation, headers: InvokeHeaders) -> Response:
     """Run an agent or team.
 
-    The run goes on if you leave, and resumes after a crash. One that failed or was cancelled is a 200 too.
+    The run goes on if you leave, and resumes after a crash. One that failed or was cancelled is a 200 too, unless a
+    spent budget refused its first model request.
     """
-    return await run_response(call, await _submit(call, name, body, headers), wait=body.wait, context=body.context)
+    run = await _submit(call, name, body, headers)
+    if body.wait:
+        run = await _wait_for_run(call, run)
+    if run.error and run.error.code == "budget_exceeded" and not run.usage.requests:  # spent while it waited its turn
+        await call.service.usage.check_unspent(call.caller)
+    return await run_response(call, run, wait=False, context=body.context)
 
 
 async def invoke_stream(call: RestCall, name: str, body: Prompt, headers: InvokeHeaders) -> Response:
@@ -307,7 +313,7 @@ async def run_response(
 ) -> Response:
     """The run, with 200 if it has ended and 202 otherwise. With `wait`, first wait until it ends or pauses."""
     if wait:
-        run = await while_connected(call.request.receive, _wait_for_run(call, run, through_waits))
+        run = await _wait_for_run(call, run, through_waits=through_waits)
     shown = await _run_fields(call, run)
     view = RunView(*shown)
     if context and run.status not in ("queued", "running"):
@@ -356,7 +362,11 @@ async def _run_fields(
     )
 
 
-async def _wait_for_run(call: RestCall, run: Run, through_waits: bool) -> Run:
+async def _wait_for_run(call: RestCall, run: Run, *, through_waits: bool = False) -> Run:
+    return await while_connected(call.request.receive, _follow_run(call, run, through_waits))
+
+
+async def _follow_run(call: RestCall, run: Run, through_waits: bool) -> Run:
     runner = call.service.runs
     try:
         # A loop, since someone else may answer a wait before the run is read again.

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import math
 import time
+from datetime import UTC, datetime
 from typing import Any, cast
 
 import jwt
@@ -23,6 +24,8 @@ MIN_FETCH_INTERVAL = 5
 
 NOT_BEFORE_LEEWAY = 30
 """Seconds by which `nbf` may be in the future, to allow for a provider whose clock runs fast."""
+
+_LATEST_EXPIRY = 2**35  # in the year 3058; a token may name a time that no date can hold
 
 
 class JwtVerifier:
@@ -92,7 +95,8 @@ class JwtVerifier:
         except ValidationError as error:
             field = str(error.errors()[0]["loc"][0])
             raise Forbidden(f"The token's claim '{getattr(names, field)}' cannot be read as `{field}`.") from None
-        return Caller(parsed.user, parsed.workspace, parsed.roles, parsed.agents, parsed.can_approve)
+        expiry = datetime.fromtimestamp(min(int(claims["exp"]), _LATEST_EXPIRY), UTC)
+        return Caller(**dict(parsed), roles_expire_at=expiry)
 
 
 class _CallerClaims(BaseModel, coerce_numbers_to_str=True):

@@ -20,6 +20,7 @@ def upgrade() -> None:
         sa.Column("can_approve", sa.Boolean(), nullable=False),
         sa.Column("can_name_end_users", sa.Boolean(), nullable=False),
         sa.Column("budget", sa.Text()),
+        sa.Column("maker_budgets", sa.Text(), nullable=False),
         sa.Column("created_by", sa.Text(), nullable=False),
         sa.Column("created_at", sa.BigInteger(), nullable=False),
         sa.Column("expires_at", sa.BigInteger()),
