@@ -54,7 +54,7 @@ class LazyEndpoint(Generic[AppT]):
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncGenerator[None]:
-        self._waiters = waiters = asyncio.Queue()
+        self._waiters = waiters = asyncio.Queue[asyncio.Future[AppT]]()
         # A task of its own: the app's lifespan must not have the context of a request, nor end with one.
         serving = asyncio.create_task(self._serve(waiters))
         try:
