@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from base64 import b64encode
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from agentpool.store import compaction, schema, user_data
 from tests.accounts.clients import Shop, note_of, postgres_in_soak
 from tests.support.daemon import async_wait_until
 from tests.support.postgres import Postgres, query
-from tests.support.upstream import Call, Hold, Say, script
+from tests.support.upstream import Call, Hold, Output, Say, script
 
 MARK = "zqxjkvbw"
 """In all of Ann's text. The full-text index stores the start of a word once for all that share it, so it ends words."""
@@ -40,7 +41,10 @@ async def leave_text_everywhere(shop):
     await ann.post("/feedback", 201, run_id=done["run_id"], comment=f"3{MARK}")
     await ann.post("/sessions", 201, title=f"4{MARK}", metadata={"a": f"5{MARK}"})
     await ann.post("/v1/responses", model="desk", input=f"6{MARK}", instructions=f"7{MARK}", metadata={"a": MARK})
-    await ann.post("/agents", 201, name="mine", system_prompt=f"8{MARK}")
+    await ann.post("/agents", 201, name="mine", system_prompt=f"8{MARK}", output={f"e{MARK}": "text"})
+    await ann.invoke(script(Output({f"e{MARK}": "Done."})), agent="mine")
+    upload = {"media_type": "text/plain", "name": f"f{MARK}.txt", "data": b64encode(f"g{MARK}".encode()).decode()}
+    await ann.invoke("Read this.", files=[upload])
     await ann.invoke(note_of(f"9{MARK}"), 202)
     await ann.invoke(script(Call("remember", text=f"d{MARK}"), Say("Noted.")), agent="vault")
 

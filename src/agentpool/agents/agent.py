@@ -178,7 +178,7 @@ class Agent(MessageNode[Any, TOut]):
             recorder.prompt_version = next((name for name, known in versions.by_name.items() if known is version), None)
             recorder.shared_prompt = None if versions.is_stored else version.prompt or self.system_prompt
             from_client = turn.run.toolsets or turn.options.client_tools or turn.options.output_schema
-            recorder.shares_tools = not (self.capabilities or from_client)
+            recorder.shares_tools = not (self.capabilities or from_client or versions.is_stored)
 
     async def _run_steps(
         self,
