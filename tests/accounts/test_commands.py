@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from agentpool.errors import Forbidden
 from tests.accounts.test_erasure import MARK, files_with_mark
 from tests.manual.examples import examples, serving
 from tests.support.daemon import run_cli, write_manifest
@@ -66,7 +67,8 @@ def test_the_manuals_commands_run(tmp_path):
     assert json.loads((tmp_path / ".agentpool/ann.json").read_text())["runs"][0]["prompt"] == "Hello"
 
 
-async def test_a_backup_that_agents_could_read_gets_a_warning(shop, config):
-    for place, warns in (("backup.db", True), (".agentpool/backup.db", False)):
-        done = run_cli("db", "backup", config, config.parent / place)
-        assert (done.returncode, "server.roots" in done.stderr) == (0, warns)
+async def test_the_command_writes_a_backup_that_the_file_tools_refuse(shop, config):
+    assert run_cli("db", "backup", config, config.with_name("backup.db")).returncode == 0
+    folder = await shop.pool.service.session_folder(shop.pool.service.local_caller, None)
+    with pytest.raises(Forbidden, match="private"):
+        folder.resolve("backup.db")

@@ -35,6 +35,7 @@ from agentpool.manifest.root import AGENT_FILES
 from agentpool.manifest.tools import OpenApiConfig
 from agentpool.manifest.variables import is_distinctive
 from agentpool.requests import Caller
+from agentpool.store.backup import is_backup
 from agentpool.user_state import admin_keys_folder, encryption_folder
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ class SessionFolder:
         path = real_path(self.root / name)
         if not path.is_relative_to(self.root):
             raise Forbidden(f"{name} is outside the session's folder, {self.root}.")
-        if self._is_hidden(path) or any(map(self.is_hidden_name, Path(name).parts[-1:])):
+        if self.is_hidden(path) or any(map(self.is_hidden_name, Path(name).parts[-1:])) or is_backup(path):
             raise Forbidden(f"{name} is private: it may hold the server's secrets or data.")
         with suppress(InvalidRequest):  # a file that is not text cannot be read anyway
             if self.secrets and self.has_secret(read_text(path) or ""):
@@ -175,14 +176,15 @@ class SessionFolder:
         return [name for _, _, name in heapq.nsmallest(limit, ranked)]
 
     def _is_visible(self, path: Path) -> bool:
-        """A quicker check than `_is_hidden`, for an entry of a folder that is known to be visible."""
+        """A quicker check than `is_hidden`, for an entry of a folder that is known to be visible."""
         if self.is_hidden_name(path.name) or path in self.private or path in self.code:
             return False
         if not path.is_symlink():
             return True
-        return (real := real_path(path)).is_relative_to(self.root) and not self._is_hidden(real)
+        return (real := real_path(path)).is_relative_to(self.root) and not self.is_hidden(real)
 
-    def _is_hidden(self, path: Path) -> bool:
+    def is_hidden(self, path: Path) -> bool:
+        """Whether a real path in the folder is private by its name or its place."""
         # Some file systems ignore case.
         if any(f"{path}{os.sep}".lower().startswith(f"{private}{os.sep}".lower()) for private in self.private):
             return True

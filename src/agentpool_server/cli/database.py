@@ -144,9 +144,6 @@ def backup(
         raise InvalidRequest(f"The database, {source.location or 'memory'}, is no SQLite file. {advice}")
     back_up(source.path, file, overwrite=overwrite)
     console.print_note(f"Copied {source.path} to {file}.")
-    roots, written = [(manifest.folder / root).resolve() for root in manifest.server.roots], file.resolve()
-    if any(map(written.is_relative_to, roots)) and ".agentpool" not in written.parts:
-        console.print_note("Warning: the copy is within server.roots, where agents' file tools can read it. Move it.")
 
 
 @db_app.command()

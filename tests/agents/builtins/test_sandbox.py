@@ -1,9 +1,12 @@
 """What a confined command can reach. Each test has a project with the manifest, its secrets and the database in it."""
 
 import os
+import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import httpx2
@@ -15,6 +18,10 @@ from agentpool.events import ToolCallFinished
 from agentpool.interrupts import Answer
 from agentpool.messages import Message
 from agentpool.requests import Caller, RunRequest
+from agentpool.store.backup import back_up
+from agentpool.store.encryption import cipher_for
+from agentpool.store.location import database_for
+from agentpool.user_state import encryption_folder
 from tests.support.daemon import DEADLINE, async_wait_until, free_port, run_cli, write_manifest
 from tests.support.programs import require_sandbox
 from tests.support.runs import LOCAL, events_of
@@ -82,6 +89,25 @@ async def test_a_command_sees_nothing_that_the_file_tools_refuse(pool, folder):
         pool, f"for f in {private} .agentpool/* notes.txt app/.env.example; do head -1 $f; done 2>&-"
     )
     assert output == "plainexample"
+
+
+async def test_a_backup_is_hidden_under_any_name_and_another_database_is_not(pool, folder):
+    back_up(pool.service.database_file, folder / "backup.db")
+    shutil.copy(folder / "backup.db", folder / "node_modules/nightly")
+    with closing(sqlite3.connect(folder / "shop.db")) as shop:
+        shop.executescript("CREATE TABLE orders AS SELECT zeroblob(100000)")
+    line = "for f in backup.db node_modules/nightly shop.db; do head -c6 $f; done 2>&-"
+    assert await output_of(pool, line) == "SQLite"
+
+
+async def test_the_key_for_users_tokens_is_hidden_also_in_a_folder_that_is_open(pool, folder, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    cipher_for(pool.service.manifest, database_for(pool.service.manifest))
+    key = encryption_folder() / "key"
+    inside = await pool.service.sessions.create(LOCAL, cwd=str(key.parent))
+    for session in (None, inside.id):
+        calls = Call("bash", command=f"cat {key}"), Call("read", filePath=str(key))
+        assert [result.outcome for result in await results_of(pool, *calls, session=session)] == ["failed"] * 2
 
 
 async def test_a_private_file_cannot_be_moved_linked_or_changed(pool, folder):

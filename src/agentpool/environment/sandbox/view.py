@@ -18,6 +18,7 @@ from agentpool.environment.folders import GENERATED, SEARCH_TIMEOUT, SessionFold
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest
 from agentpool.manifest.tools import SandboxConfig
+from agentpool.store.backup import is_backup, may_be_backup
 
 MAX_HIDDEN = 500
 """The most files and folders that can be hidden from one command."""
@@ -104,9 +105,10 @@ class SandboxView:
         known = set(hidden)
         for listing in _walk(folder, include_generated=True):
             hidden += listing.refused
+            hidden += [path for path in listing.databases if path not in known and is_backup(Path(path))]
         for listing in _walk(folder, include_generated=False) if folder.secrets else ():
             hidden += [path for path in listing.files if path not in known and _holds_secret(path, folder.secrets)]
-        self.hidden += [folder.root] if folder.root.name == ".agentpool" else map(Path, dict.fromkeys(hidden))
+        self.hidden += [folder.root] if folder.is_hidden(folder.root) else map(Path, dict.fromkeys(hidden))
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class _Listing:
     folders: list[str]
     files: list[str]
     links: list[str]
+    databases: list[str]
+    """Those of the files that have the size of one."""
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -159,7 +163,7 @@ def _walk(folder: SessionFolder, *, include_generated: bool) -> Iterator[_Listin
         except FileNotFoundError:
             continue
         except OSError:  # its files could still be opened by name
-            yield _Listing([parent], [], [], [])
+            yield _Listing([parent], [], [], [], [])
             continue
         if include_generated or parent == str(folder.root) or parent.rpartition(os.sep)[2] not in _PACKAGE_FOLDERS:
             pending += [path for path in listing.folders if path not in private]
@@ -215,7 +219,7 @@ def _version(path: str) -> tuple[int, int]:
 
 @lru_cache(20_000)
 def _read_listing(folder: str, version: object, hidden: tuple[str, ...]) -> _Listing:
-    listing, is_hidden = _Listing([], [], [], []), SessionFolder(Path(folder), hidden=hidden).is_hidden_name
+    listing, is_hidden = _Listing([], [], [], [], []), SessionFolder(Path(folder), hidden=hidden).is_hidden_name
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_symlink():  # its target is visible or not by its own path
@@ -226,6 +230,9 @@ def _read_listing(folder: str, version: object, hidden: tuple[str, ...]) -> _Lis
                 listing.folders.append(entry.path)
             elif entry.is_file():
                 listing.files.append(entry.path)
+                with suppress(FileNotFoundError):
+                    if may_be_backup(entry.stat()):
+                        listing.databases.append(entry.path)
             elif stat.S_ISSOCK(entry.stat().st_mode):
                 listing.refused.append(entry.path)
     return listing
