@@ -488,6 +488,7 @@ class Turn:
         preview: tuple[FileChange, ...] = (),
         rule: ToolRule = EXTERNAL_RULE,
         arguments: dict[str, Any] | None = None,
+        parameters: dict[str, Any] | None = None,
         interrupt_id: str | None = None,
     ) -> Answer | None:
         """Return the stored answer or, for an approval, the tool policy's verdict under `rule`.
@@ -511,7 +512,7 @@ class Turn:
             case Deny(reason):
                 return Answer(approved=False, note=reason)
             case Ask() as question:
-                return self.request_approval(key, message, call, question, preview=preview)
+                return self.request_approval(key, message, call, question, preview=preview, parameters=parameters)
 
     def record_verdict(self, key: str, call: ToolCall, verdict: Verdict) -> Verdict:
         """Journal a call's verdict, and audit a denial. Returns the verdict that holds, since a denial is final."""

@@ -24,7 +24,7 @@ from agentpool.store.channel_tasks import ChannelTask
 from agentpool.store.database import Database
 from agentpool.store.grants import Grant, SessionGrant
 from agentpool.store.outbox import ApprovalAddress, OutboxAddress, OutboxMessage
-from agentpool.tools.arguments import conform
+from agentpool.tools.arguments import conform, schema_like
 
 T = TypeVar("T")
 
@@ -82,12 +82,13 @@ def with_checked_arguments(approval: Interrupt, answer: Answer) -> Answer:
     """The answer with its edited arguments as the tool will get them.
 
     Raises:
-        InvalidRequest: They break the tool's schema.
+        InvalidRequest: They break the tool's schema or, without one, lack an argument or change its type.
     """
-    if (schema := approval.parameters) is None or answer.arguments in (None, approval.arguments):
+    if answer.arguments in (None, approval.arguments):
         return answer
     from agentpool.tools.schema_checks import schema_violations
 
+    schema = approval.parameters or schema_like(approval.arguments)
     arguments = conform(answer.arguments or {}, schema)
     if violations := schema_violations(arguments, schema, formats=True):
         problems = "; ".join(violations)

@@ -52,6 +52,14 @@ def conform(arguments: Mapping[str, Any], schema: Schema, *, defaults: bool = Fa
     return _conform(dict(arguments), _subschemas([schema], schema), schema, defaults)
 
 
+def schema_like(arguments: Mapping[str, Any]) -> Schema:
+    """The schema that requires these arguments, each with its present type. A null may become anything."""
+    types = {name: _json_type(value) for name, value in arguments.items() if value is not None}
+    widened = {name: ["integer", "number"] if kind in ("integer", "number") else kind for name, kind in types.items()}
+    properties = {name: {"type": kind} for name, kind in widened.items() if kind}
+    return {"type": "object", "properties": properties, "required": list(arguments)}
+
+
 def _plain(value: Any) -> Any:
     """Unlike in JSON, a decimal stays a number."""
     match value:

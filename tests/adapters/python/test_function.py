@@ -68,7 +68,10 @@ async def test_a_replay_after_a_restart_neither_repeats_nor_loses_text(serving, 
         [approval] = await asked(pool["it"].run("go", session_id="s"))
     assert (approval.tool, approval.arguments, refunded) == ("refund", {"order": 7}, [])
     async with serving(agent, reader=lambda prompt, ctx: [message.text for message in ctx.history]) as pool:
-        reply = await pool.approve(approval.id, arguments={"order": 8})
+        for mistake in ({"ordre": 8}, {"order": "eight"}, {"order": None}):
+            with pytest.raises(InvalidRequest, match=r"order.*still open"):
+                await pool.approve(approval.id, arguments=mistake)
+        reply = await pool.approve(approval.id, arguments={"order": "8"})
         stored = await pool["reader"].run("?", session_id="s")
     assert (reply.text, refunded, stored.content) == ("Looking. Done.", [{"order": 8}], ["go", "Looking. ", "Done."])
 

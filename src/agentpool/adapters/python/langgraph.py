@@ -280,7 +280,8 @@ def _read_interrupt(node: str, interrupt: Mapping[str, Any], open_calls: Iterabl
 
 def _ask(turn: Turn, interrupt: LangGraphInterrupt, call: ToolCall) -> Answer | None:
     message = interrupt.message or f"{turn.node.name} wants to run {call.name}."
-    return turn.ask(f"{interrupt.id}.{call.id}", message, kind="approval", call=call)
+    parameters = {"type": "object"} if interrupt.shape == "plain" else None  # its edit is a reply, of any shape
+    return turn.ask(f"{interrupt.id}.{call.id}", message, kind="approval", call=call, parameters=parameters)
 
 
 def _resume_values(
