@@ -141,6 +141,23 @@ def test_a_budget_over_a_model_without_a_price_is_an_error_at_load(limited):
         AgentPool({"agents": {"desk": {"model": UNPRICED}}, **limited}, db="memory")
 
 
+def test_a_budget_over_an_embedder_without_a_price_is_an_error_at_load(tmp_path):
+    def config(embedder):
+        return manifest({"per_user": "5/day"}, knowledge={"book": {"paths": [str(tmp_path)], "embedder": embedder}})
+
+    with pytest.raises(ManifestError, match="no price is known for 'openai:house'; give the embedder a 'price'"):
+        AgentPool(config(UNPRICED), db="memory")
+    for priced in ({**UNPRICED, "price": 0}, {**UNPRICED, "identifier": "openai:text-embedding-3-small"}):
+        AgentPool(config(priced), db="memory")
+
+
+@pytest.mark.parametrize(("max_tokens", "dollars", "warns"), [(None, 500, True), (None, 5000, False), (5, 500, False)])
+def test_a_budget_that_would_make_requests_queue_gets_a_warning(caplog, max_tokens, dollars, warns):
+    agents = {"desk": {"model": model("desk", max_tokens=max_tokens)}}
+    AgentPool(manifest({"per_user": f"{dollars}/day"}, agents=agents), db="memory")
+    assert ("reserves up to $262.14 of a budget" in caplog.text) == warns
+
+
 async def test_a_later_keys_budget_refuses_a_model_without_a_price(open_pool, upstream):
     pool = await open_pool(manifest={"agents": {"desk": {"model": UNPRICED}}}, db="memory")
     assert await attempt(pool, Caller("ada", key_id="key_1", budget="5/day"), prompt := script()) == "misconfigured"

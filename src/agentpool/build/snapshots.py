@@ -12,7 +12,7 @@ from types import MappingProxyType
 
 from agentpool.build.extensions import ExtensionLoader
 from agentpool.build.registry import build_catalogue_node, build_nodes
-from agentpool.build.validation import model_problems, sandbox_problems
+from agentpool.build.validation import budget_warnings, model_problems, sandbox_problems
 from agentpool.errors import Unavailable
 from agentpool.messages import now
 from agentpool.nodes.hooks import Listener, Middleware, Topic
@@ -37,7 +37,7 @@ class PoolSnapshot:
         extensions = ExtensionLoader(host.manifest)
         self.host = replace(host, middleware=extensions.pool_middleware(), listeners=extensions.listeners())
         problems = model_problems(host.manifest)
-        for problem in sandbox_problems(host.manifest):
+        for problem in (*sandbox_problems(host.manifest), *budget_warnings(host.manifest)):
             if problem.severity == "warning":
                 logger.warning("%s", problem)
             else:

@@ -10,12 +10,13 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import cast
 
+from agentpool.budgets import Budget
 from agentpool.build.agents import AgentBuilder
 from agentpool.build.extensions import build_capability
 from agentpool.build.registry import build_adapter
 from agentpool.environment.sandbox import sandbox_problem
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
-from agentpool.knowledge.embedders import build_embedder
+from agentpool.knowledge.embedders import build_embedder, has_known_cost
 from agentpool.manifest import (
     AcpAgentConfig,
     AgentConfig,
@@ -38,7 +39,8 @@ from agentpool.manifest.nodes import CapabilityConfig, ListenersConfig, Middlewa
 from agentpool.manifest.responses import ImportedSchemaConfig
 from agentpool.manifest.tools import OpenApiConfig, SandboxConfig, ShellConfig, is_url
 from agentpool.manifest.values import Config
-from agentpool.models.providers import ModelEnvironmentError, ModelSetupError, check_provider_model, has_known_price
+from agentpool.models.prices import RequestSize
+from agentpool.models.providers import ModelEnvironmentError, ModelSetupError, check_provider_model, pricing_of
 from agentpool.models.variants import ModelVariants
 from agentpool.nodes.settings import NodeContract
 from agentpool.store.location import database_at
@@ -47,12 +49,13 @@ from agentpool.tools.mcp import McpServers
 _NOT_INSTALLED = re.compile(r"needs (the '\w+' extra|a package that is not installed)")
 _IMPORT_KEYS = ("import_path", "function", "transform", "predicate", "custom")
 _SUPPORTED_EVERYWHERE = {"temperature", "max_tokens", "top_p"}
+_FEW_REQUESTS = 10
 
 
 def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
     """All problems, by position. Something that only this machine lacks, such as a module or extra, is a warning."""
     found = [*model_problems(manifest), *_storage_problems(manifest), *_import_problems(manifest)]
-    found += _embedder_problems(manifest)
+    found += [*_embedder_problems(manifest), *budget_warnings(manifest)]
     for name in manifest.agents:
         found += _agent_problems(manifest, name)
     if manifest.catalogue.tools:
@@ -69,7 +72,22 @@ def startup_problems(manifest: Manifest) -> list[ManifestProblem]:
 
 def model_problems(manifest: Manifest) -> list[ManifestProblem]:
     """Each cost limit on a model without a price, and each setting of a prompt version that its model would drop."""
-    return list(dict.fromkeys([*_unpriced_models(manifest), *_unsupported_version_settings(manifest)]))
+    unpriced = [*_unpriced_models(manifest), *_unpriced_embedders(manifest)]
+    return list(dict.fromkeys([*unpriced, *_unsupported_version_settings(manifest)]))
+
+
+def budget_warnings(manifest: Manifest) -> Iterator[ManifestProblem]:
+    """Each model whose requests would queue under a budget, because each must reserve the longest possible reply."""
+    if not (budget := min(_budgets(manifest), key=lambda each: each.dollars, default=None)):
+        return
+    for loc, model in dict(found for _, found in _cost_limited_models(manifest)).items():
+        reserved = None if model.max_tokens else pricing_of(model).max_cost(RequestSize(0), None)
+        if reserved and reserved * _FEW_REQUESTS > budget.dollars:
+            message = (
+                f"each request reserves up to ${reserved:.2f} of a budget of ${budget}, so few can run at once; "
+                "give the model a 'max_tokens', such as 4000"
+            )
+            yield _as_warning(manifest.problem(loc, message))
 
 
 def sandbox_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
@@ -257,12 +275,29 @@ def provider_models(config: ModelConfig, loc: Loc) -> Iterator[tuple[Loc, Provid
 
 def _unpriced_models(manifest: Manifest) -> Iterator[ManifestProblem]:
     for limit, (loc, model) in _cost_limited_models(manifest):
-        if "${" not in model.identifier and not has_known_price(model):
+        if "${" not in model.identifier and not pricing_of(model).is_known:
             yield manifest.problem(
                 loc,
                 f"{limit} cannot be kept, because no price is known for '{model.identifier}'; "
                 "give the model a 'price', such as {input: 0.2, output: 0.8} in dollars for a million tokens",
             )
+
+
+def _unpriced_embedders(manifest: Manifest) -> Iterator[ManifestProblem]:
+    for name, base in manifest.knowledge.items() if _budgets(manifest) else ():
+        if base.embedder and "${" not in base.embedder.identifier and not has_known_cost(base.embedder):
+            yield manifest.problem(
+                ("knowledge", name, "embedder"),
+                f"a budget cannot be kept, because no price is known for '{base.embedder.identifier}'; "
+                "give the embedder a 'price', such as 0.02 in dollars for a million tokens",
+            )
+
+
+def _budgets(manifest: Manifest) -> list[Budget]:
+    """The manifest's budgets, except those that an unset variable stands for."""
+    limits, keys = manifest.limits.budgets, manifest.server.auth.api_keys if manifest.server.auth else ()
+    texts = limits.per_user, limits.per_workspace, *(key.budget for key in keys)
+    return [Budget.parse(text) for text in texts if text and "${" not in text]
 
 
 def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, ProviderModelConfig]]]:

@@ -22,7 +22,7 @@ from agentpool.manifest.knowledge import LOCAL_EMBEDDER, EmbedderConfig
 from agentpool.manifest.models import PriceConfig
 from agentpool.messages import Usage
 from agentpool.models.prices import ModelPricing, RequestSize
-from agentpool.models.providers import ModelSetupError, embedding_model
+from agentpool.models.providers import ModelSetupError, embedding_model, has_listed_price
 from agentpool.spend.meter import current_meter, unpriced_error
 from agentpool.user_state import models_folder
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 DEFAULT_LOCAL_MODEL = "Xenova/all-MiniLM-L6-v2"
 
+_IN_PROCESS = (LOCAL_EMBEDDER, "sentence-transformers")
 _LOADING = threading.Lock()
 
 
@@ -40,7 +41,7 @@ def build_embedder(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any
     extra, library = ("embedder", "fastembed") if kind == LOCAL_EMBEDDER else ("knowledge", "numpy")
     if not find_spec(library):
         raise ModelSetupError(f"'{config.identifier}' {install_advice(extra)}")
-    if kind not in (LOCAL_EMBEDDER, "sentence-transformers"):
+    if kind not in _IN_PROCESS:
         model, provider = embedding_model(config)
         return MeteredEmbeddingModel(model, config.price), provider
     if config.base_url or config.api_key:
@@ -51,6 +52,11 @@ def build_embedder(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any
         return infer_embedding_model(config.identifier), None
     except (ImportError, UserError) as error:
         raise ModelSetupError(f"'{config.identifier}' needs a package that is not installed: {error}") from error
+
+
+def has_known_cost(config: EmbedderConfig) -> bool:
+    """Whether a budget can be kept over this embedder. One that runs in this process costs nothing."""
+    return config.price is not None or config.identifier.partition(":")[0] in _IN_PROCESS or has_listed_price(config)
 
 
 class MeteredEmbeddingModel(WrapperEmbeddingModel):

@@ -123,10 +123,16 @@ def check_provider_model(config: ProviderModelConfig) -> None:
         provider_model(config.model_copy(update={"api_key": NO_KEY}) if takes_key else config)
 
 
-def has_known_price(config: ProviderModelConfig) -> bool:
-    """Whether the cost of the model's responses will be known. This check needs no key."""
+def pricing_of(config: ProviderModelConfig) -> ModelPricing:
+    """The pricing of a model that has not been built. It needs no key."""
     kind, _, name = config.identifier.partition(":")
-    return ModelPricing(name, _family(kind), _base_url(config), config.price, _reports_cost(kind)).is_known
+    return ModelPricing(name, _family(kind), _base_url(config), config.price, _reports_cost(kind))
+
+
+def has_listed_price(config: EmbedderConfig) -> bool:
+    """Whether the provider's price for an embedder is known. This check needs no key."""
+    kind, _, name = config.identifier.partition(":")
+    return ModelPricing(name, _family(kind), _base_url(config), None).is_known
 
 
 def _reports_cost(kind: str) -> bool:

@@ -49,6 +49,15 @@ def test_the_model_is_asked_to_correct_a_draft_that_could_not_be_saved(ann, upst
     assert told in json.dumps(upstream.requests_for(description)[1].messages[-1])
 
 
+def test_each_of_the_builders_requests_is_in_the_callers_ledger(ann):
+    def requests():
+        return sum(row["requests"] for row in ann.get("/usage", group_by="user", agent="agent-builder")["items"])
+
+    before = requests()
+    ann.post(PARSE, description=described({**DESIGN, "cron": None}, DESIGN))
+    assert requests() == before + 2
+
+
 def test_no_draft_is_an_error(ann, as_user):
     ann.post(PARSE, 502, description=described(*[{**DESIGN, "cron": "often"}] * 4))
     ann.post(PARSE, 502, description=script(HttpError(401)))
