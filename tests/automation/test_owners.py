@@ -52,7 +52,9 @@ async def test_a_schedule_stops_and_reports_it_while_its_owner_has_no_key(upstre
     ],
 )
 async def test_the_owners_key_must_have_the_rights_that_were_saved(upstream, roles, key, may_run):
-    async with AgentPool(guarded(upstream, ANN | key), db="memory") as pool:
+    config = guarded(upstream, ANN | key)
+    config["agents"]["desk"]["model"]["price"] = {"input": 1, "output": 1}  # which a budget needs
+    async with AgentPool(config, db="memory") as pool:
         assert (await credential_problem(pool.get_context(), Caller("ann", roles=roles)) is None) == may_run
 
 

@@ -127,7 +127,6 @@ REFUSED = {
     "tool": "type: delete_path; type: download_file; type: execute_code",
     "toolset": """type: custom; type: vfs; type: workers; type: notifications; type: code_mode; type: mcp_discovery;
         engine: x, type: search; languages: [x], type: code; spawn: true, type: agent_cli""",
-    "http": "auth: {oauth: true}",
     "team": "mcp_servers: [x]",
     "target": "type: file, path: out.txt; type: callable, callable: gone.f",
     "connection": """wait_for_completion: false; delay: 1; queued: true; queue_strategy: latest;

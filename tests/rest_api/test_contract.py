@@ -52,7 +52,7 @@ def test_an_unknown_name_in_a_path_is_not_found(api, name):
     valid |= {"replace_agent": {"name": "nothing"}, "set_agent_status": {"status": "paused"}}
     for template, item in api.document["paths"].items():
         for method, operation in item.items() if "{" in template else ():
-            path = template.removeprefix("/api/v1").format(id=name, name=name, grant_id=name)
+            path = template.removeprefix("/api/v1").format(id=name, name=name, grant_id=name, request_id=name)
             query = {
                 each["name"]: "a" for each in operation["parameters"] if each["in"] == "query" and each["required"]
             }

@@ -10,7 +10,8 @@ from tests.support.upstream import Call, Hold, HttpError, Output, Say, script
 
 def test_invoke_answers_with_the_ended_run(api):
     run = api.invoke(script(Call("find_order", order_id=7), Say("{result}")))
-    assert " ".join(run) == "run_id session_id agent status output usage error approvals prompt_version"
+    fields = "run_id session_id agent status output usage error approvals prompt_version speaker files interrupts"
+    assert " ".join(run) == fields
     assert (run["status"], run["output"], run["error"]) == ("completed", "order 7 has shipped", None)
     assert run["usage"]["requests"] == 2
     assert api.get(f"/runs/{run['run_id']}") == run

@@ -19,7 +19,7 @@ from agentpool import AgentPool, Caller
 from agentpool.errors import Forbidden, TooManyRequests, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.manifest import ServerConfig
-from agentpool.manifest.settings import LimitsConfig, RateLimitsConfig
+from agentpool.manifest.settings import BudgetsConfig, LimitsConfig, RateLimitsConfig
 from agentpool_server.app import assemble, create_protocol_routes
 from agentpool_server.protocols.acp.handler import AcpHandler
 from agentpool_server.protocols.mcp.call import McpClient
@@ -276,10 +276,10 @@ async def test_tools_and_mcp_servers_can_know_the_caller_and_demand_an_approver(
 def test_the_manuals_table_has_every_limit_with_its_default():
     page = (Path(__file__).parents[2] / "docs/operating/limits.md").read_text(encoding="utf-8")
     documented = dict(re.findall(r"^\| `([\w.]+)` \| `?([^|`]+)`? \|", page, re.MULTILINE))
-    sections = {"limits": LimitsConfig, "server.rate_limits": RateLimitsConfig, "server": ServerConfig}
-    assert {f"{name}.{key}" for name in ("limits", "server.rate_limits") for key in sections[name].model_fields} <= set(
-        documented
-    )
+    limits = {"limits": LimitsConfig, "limits.budgets": BudgetsConfig, "server.rate_limits": RateLimitsConfig}
+    sections = limits | {"server": ServerConfig}
+    keys = {f"{name}.{key}" for name, config in limits.items() for key in config.model_fields}
+    assert keys - set(documented) == {"limits.budgets", "limits.budgets.notify"}  # which are not limits themselves
     for path, default in documented.items():
         section, _, key = path.rpartition(".")
         config = sections[section]
