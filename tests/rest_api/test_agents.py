@@ -92,7 +92,8 @@ def test_with_auth_snippets_work_secrets_are_hidden_and_searches_stay_ones_own(s
         assert "scripted" in done.stdout, protocol
     assert [len(get("/sessions?q=hello", user).json()["items"]) for user in ("ann", "bob", "ops")] == [10, 0, 10]
 
-    editor = json.loads(get("/agents/remote/snippets", "ann").json()["items"][5]["text"])["agent_servers"]["agentpool"]
+    [acp] = [item for item in get("/agents/remote/snippets", "ann").json()["items"] if item["protocol"] == "acp"]
+    editor = json.loads(acp["text"])["agent_servers"]["agentpool"]
     assert Path(editor["command"]).is_absolute()
     requests = [("initialize", {"protocolVersion": 1}), ("session/new", {"cwd": str(daemon.folder), "mcpServers": []})]
     lines = [json.dumps({"jsonrpc": "2.0", "id": n, "method": m, "params": p}) for n, (m, p) in enumerate(requests)]

@@ -85,7 +85,7 @@ async def test_the_link_is_shown_and_the_run_goes_on_after_the_sign_in(name, sta
     assert crm.calls.count(person) == 1
 
 
-@pytest.mark.parametrize("name", ["chat-streamed", "anthropic-whole", "vercel", "a2a-rest", "acp-socket"])
+@pytest.mark.parametrize("name", ["chat-streamed", "anthropic-whole", "vercel", "a2a-rest", "acp-socket", "slack"])
 async def test_the_code_is_sent_as_a_reply(name, stage, rest):
     driver = await stage.driver(name)
     asked = await driver.send("desk", whoami())

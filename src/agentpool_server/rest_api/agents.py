@@ -123,7 +123,7 @@ class PromptView:
 
 @dataclass(frozen=True, slots=True)
 class Snippet:
-    """`text` is a shell command or a client's settings. It holds no credential, and names AGENTPOOL_KEY for one."""
+    """`text` is a command, a client's settings or a message. It names AGENTPOOL_KEY in place of a credential."""
 
     protocol: str
     client: str
@@ -264,6 +264,8 @@ async def list_snippets(call: RestCall, name: str) -> Page[Snippet]:
     """List what to paste into a client to reach an agent, for each protocol that is served."""
     url, needs_key = public_url(call.service, call.request), call.service.manifest.server.auth is not None
     snippets = _snippets(url, call.nodes[name].name, needs_key=needs_key)
+    if (slack := call.service.manifest.channels.slack) and name in (slack.agent, *slack.agents):
+        snippets["/slack"] = Snippet("slack", "Slack, in a direct message to the app", f"agent:{name} Hello")
     return Page([found for path, found in snippets.items() if is_served(call.request, path)], None)
 
 

@@ -51,7 +51,11 @@ def manifest(slack, **settings):
     return {
         **yaml.safe_load(QUICK_RESILIENCE),
         "server": {"drain_timeout": 0, "local_user": {"roles": ["finance"]}},
-        "agents": {"desk": {"model": model("desk"), "tools": TOOLS}, "vault": {"model": model("vault")}},
+        "agents": {
+            "desk": {"model": model("desk"), "tools": TOOLS, "handoffs": ["billing"]},
+            "billing": {"model": model("billing")},
+            "vault": {"model": model("vault")},
+        },
         "channels": {"slack": slack.settings(agent="desk", approvals_channel=APPROVALS, users=users, **settings)},
     }
 
@@ -212,6 +216,25 @@ def test_a_question_is_answered(daemon, slack, write, how):
     slack.deliver(daemon.url, slack.click(asked, "option_1") if how == "button" else slack.message("2", after=sent))
     assert "Coffee" in shown(reply_to(slack, sent))
     wait_until(lambda: "Answered by slack:U1: Coffee" in shown(asked))
+
+
+def test_a_file_that_is_sent_while_a_question_is_open_reaches_the_model(slack, upstream, write):
+    reply_to(slack, sent := write(script(Call("question", question="Which order?"), Say("{result}"))), "waiting")
+    files = [slack.file("order.txt", b"order 4711", "text/plain")]
+    reply_to(slack, write(prompt := script(Say("Read.")), after=sent, subtype="file_share", files=files))
+    assert "order 4711" in upstream.requests_for(prompt)[0].prompt
+
+
+def test_a_reply_says_who_answers_after_a_handoff(slack, write):
+    sent = write(script(desk=[Call("handoff", agent="billing")], billing=[Say("Billing here.")] * 2))
+    replies = reply_to(slack, sent), reply_to(slack, write("And?", after=sent))
+    notes = [reply["blocks"][-1]["elements"][0]["text"] for reply in replies]
+    assert notes == ["billing takes over from desk", "billing answers for desk"]
+
+
+def test_only_the_agents_that_slack_reaches_have_its_snippet(rest):
+    desk, vault = (rest.get(f"/agents/{name}/snippets").json()["items"] for name in ("desk", "vault"))
+    assert ([each["protocol"] for each in desk], [each["protocol"] for each in vault]) == (["rest", "slack"], ["rest"])
 
 
 def test_a_models_text_cannot_ping(slack, write):

@@ -35,12 +35,15 @@ def with_slack(manifest):
 class DirectMessages(Driver):
     @asynccontextmanager
     async def connect(self):
-        self._slack, self._threads = stand_in(), {}
+        self._slack, self._threads, self._asking = stand_in(), {}, {}
         async with httpx2.AsyncClient(base_url=self.daemon.url, timeout=DEADLINE) as self._http:
             yield
 
     async def send(self, node, prompt, session=None):
-        return await self._reply_to(await self._write(node, prompt, session))
+        sent = await self._write(node, prompt, session)
+        if run_id := self._asking.pop(session, None):  # the rest of its reply is labelled with the run's first message
+            return await self._outcome(sent["event"]["channel"], sent["event"]["ts"], "run_id", run_id)
+        return await self._reply_to(sent)
 
     async def answer(self, node, session, approval, *, approved):
         verb = "approve" if approved else "reject"
@@ -91,6 +94,8 @@ class DirectMessages(Driver):
         status, session = "failed" if last["status"] == "refused" else last["status"], last.get("session_id")
         if status == "waiting":
             asked = tuple(Approval(tool, json.loads(given), id) for tool, given, id in _ASKED.findall(text))
+            if "(question int_" in text:
+                self._asking[session] = last["run_id"]
             return Outcome(status, session, approvals=asked)
         return Outcome(status, session, text) if status == "completed" else Outcome(status, session, error=text)
 

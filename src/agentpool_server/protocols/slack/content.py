@@ -62,9 +62,9 @@ def pages(text: str) -> Iterator[str]:
         start, opening = end, f"{fence[1]}{fence[2]}\n" if fence else ""
 
 
-def markdown_message(text: str, *, is_draft: bool = False) -> Content:
-    blocks: list[Block] = [{"type": "markdown", "text": _TOKEN_START.sub("&lt;", _without_bare_mentions(text))}]
-    return {"text": _escaped(text), "blocks": [*blocks, _footnote("Writing…")] if is_draft else blocks}
+def markdown_message(text: str, *footnotes: str) -> Content:
+    markdown: Block = {"type": "markdown", "text": _TOKEN_START.sub("&lt;", _without_bare_mentions(text))}
+    return {"text": _escaped(text), "blocks": [markdown, *map(_footnote, filter(None, footnotes))]}
 
 
 def plain_message(text: str) -> Content:
@@ -104,6 +104,8 @@ def _state(asked: Interrupt) -> str:
         return f"This waits for {asked.approver}." if asked.approver_role else ""
     if asked.kind == "question" and asked.answer and asked.answer.approved:
         return f"Answered{by}: {as_text(asked.answer.value)}"
+    if asked.kind == "sign_in" and asked.answer and asked.answer.approved:  # a reply may or may not be the right code
+        return f"Answered{by}." if asked.answer.value else f"{asked.requested_by} has signed in."
     note = f" {asked.answer.note}" if asked.answer and asked.answer.note else ""
     return f"{'Expired' if asked.status == 'open' else asked.status.capitalize()}{by}.{note}"
 

@@ -105,7 +105,7 @@ class MessageHandler:
         decision, message = read_decision(text), self.message
         if message.answers is None:
             asked = [interrupt for run in unfinished for interrupt in run.interrupts if interrupt.is_open]
-            message.answers = [interrupt.id for interrupt in _answered_by(text, asked, caller)]
+            message.answers = [interrupt.id for interrupt in _answered_by(text, asked, caller, message.files)]
             await self.service.channels.save(self.task, message.model_dump(mode="json"))
         for interrupt_id in message.answers:
             interrupt = await self.service.runs.interrupt(caller, interrupt_id)
@@ -171,7 +171,7 @@ def _answer_of(click: ButtonClick, asked: Interrupt) -> Answer | None:
     return Answer(approved=click.action == content.APPROVE) if is_decision else None
 
 
-def _answered_by(text: str, asked: list[Interrupt], caller: Caller) -> list[Interrupt]:
+def _answered_by(text: str, asked: list[Interrupt], caller: Caller, files: list[SlackFile]) -> list[Interrupt]:
     """The open interrupts that a message answers. Raises `InvalidRequest` for a decision that is not the sender's."""
     approvals = [interrupt for interrupt in asked if interrupt.kind == "approval"]
     if approvals and (decision := read_decision(text)):
@@ -180,7 +180,7 @@ def _answered_by(text: str, asked: list[Interrupt], caller: Caller) -> list[Inte
             approvers = dict.fromkeys(each.approver if each.approver_role else str(each.requested_by) for each in meant)
             raise InvalidRequest(f"That is not yours to answer. It waits for {' and '.join(approvers)}.")
         return own
-    if not text or _STOP.fullmatch(text):
+    if files or not text or _STOP.fullmatch(text):  # the answer to a question has no place for files
         return []
     return [each for each in asked if each.takes_reply and each.requested_by == caller.user][:1]
 

@@ -9,7 +9,16 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from agentpool.errors import Unavailable
-from agentpool.events import Ending, Event, MessageRetracted, RunCancelled, RunFailed, RunWaiting, TextDelta
+from agentpool.events import (
+    Ending,
+    Event,
+    MessageRetracted,
+    RunCancelled,
+    RunFailed,
+    RunWaiting,
+    SpeakerChanged,
+    TextDelta,
+)
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.channels import SlackConfig
 from agentpool.messages import File
@@ -20,6 +29,7 @@ from agentpool_server.protocols.slack.api import SlackApi, SlackRefusal
 from agentpool_server.protocols.slack.content import Content
 from agentpool_server.protocols.slack.tasks import InterruptPost, Posting, RunReply, ThreadNotice, new_task
 from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.text_approvals import describe_speaker
 
 logger = logging.getLogger(__name__)
 
@@ -137,6 +147,7 @@ class ReplyWriter:
         self._messages = TaskMessages(service, api, task, reply, reply.thread.channel, reply.thread.ts)
         self._texts: dict[str, list[str]] = {}
         self._position = reply.position
+        self._speaker_note = ""
 
     async def write(self) -> Interrupt | None:
         """Returns an interrupt that the run now waits for."""
@@ -166,6 +177,8 @@ class ReplyWriter:
             self._texts.setdefault(event.message_id, []).append(event.text)
         elif isinstance(event, MessageRetracted):
             self._texts.pop(event.message_id, None)
+        elif isinstance(event, SpeakerChanged) and event.session_id == self._run.session_id:
+            self._speaker_note = f"{event.node} {describe_speaker(event)}"
 
     async def _finish(self, last: Ending | RunWaiting) -> Interrupt | None:
         match last:
@@ -223,7 +236,8 @@ class ReplyWriter:
     async def _show(self, closing: str, status: str) -> None:
         """Make the thread show the text so far. Only the last message has the run's status."""
         is_draft, pages = status == "running", list(content.pages(self._text))
-        messages = [content.markdown_message(page, is_draft=is_draft and page is pages[-1]) for page in pages]
+        footnotes = self._speaker_note, "Writing…" if is_draft else ""
+        messages = [content.markdown_message(page, *(footnotes if page is pages[-1] else ())) for page in pages]
         messages += [content.plain_message(closing)] if closing else []
         named = {f"{self._reply.position:x}.{number}": message for number, message in enumerate(messages)}
         for name in () if is_draft else self._reply.posted.keys() - named.keys():  # their text was retracted
