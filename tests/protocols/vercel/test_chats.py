@@ -142,6 +142,17 @@ async def test_a_late_answer_gets_the_outcome_and_one_from_another_chat_is_refus
     )
 
 
+async def test_a_late_rejection_is_shown_beside_the_call_that_ran(open_chat, http):
+    chat, order = open_chat(), new_order()
+    [asked] = (await chat.send(script(Call("refund", order_id=order), Say("{result}")))).approvals
+    (await http.post(f"/api/v1/approvals/{asked['approval']['id']}/approve")).raise_for_status()
+    shown = await chat.answer(asked["approval"]["id"], False)
+    denied, ran = shown.parts("dynamic-tool")
+    assert ("already approved" in shown.text, denied["state"]) == (True, "output-denied")
+    assert (ran["input"], ran["output"]) == ({"order_id": order}, f"refunded order {order}")
+    assert (await chat.send("Thanks")).text == "desk says: Thanks"
+
+
 @pytest.mark.parametrize("reloads", [False, True])
 async def test_the_next_message_answers_a_question(open_chat, http, reloads):
     chat = open_chat()

@@ -167,7 +167,7 @@ class UiChunkWriter:
         self._calls = {part.tool_call_id for part in calls}
         self._unfinished = {part.tool_call_id for part in calls if not (part.state or "").startswith("output-")}
         self._answered = {part.tool_call_id for part in calls if part.state == "approval-responded"}
-        self._rejected = {part.tool_call_id for part in calls if part.approval and part.approval.approved is False}
+        self._rejected = {p.tool_call_id: p for p in calls if p.approval and p.approval.approved is False}
         self._step_calls = (
             {part.tool_call_id for part in continued.steps[-1]} & self._calls if continued else set[str]()
         )
@@ -236,10 +236,15 @@ class UiChunkWriter:
     def finish_call(self, result: ToolResult) -> None:
         call_id = result.call_id
         self._unfinished.discard(call_id)
+        if rejected := self._rejected.get(call_id):
+            self.add("tool-output-denied", toolCallId=call_id)
+            if result.outcome == "rejected":
+                return
+            # Someone else approved it first. The SDK allows no output in a part that the user has rejected.
+            call_id += "-approved"
+            self.add("tool-input-available", **call_fields(call_id, result.name, rejected.call.arguments), dynamic=True)
         if result.outcome == "success":
             self.add("tool-output-available", toolCallId=call_id, output=as_json(result.content))
-        elif result.outcome == "rejected" and call_id in self._rejected:
-            self.add("tool-output-denied", toolCallId=call_id)
         else:
             self.add("tool-output-error", toolCallId=call_id, errorText=as_text(result.content))
         self._frames += map(sse_frame, source_parts(result, self._sources))
