@@ -125,6 +125,27 @@ async def test_repeated_messages_are_told_apart_by_their_answers(pool, upstream)
     assert seen(upstream) == [*history[:6], "go back"]
 
 
+@pytest.mark.parametrize("length", [2, 40])
+async def test_a_client_that_always_resends_edits_its_first_message_without_an_id(pool, upstream, length):
+    await chat(pool, *(prompts := ["Where is order 7?", *map(str, range(1, length))]))
+    await send(pool, "Where is order 8?")
+    assert (seen(upstream), await replaced(pool)) == (["Where is order 8?"], turns(*prompts))
+
+
+async def test_similar_messages_of_a_client_that_resends_nothing_are_new_turns(pool, upstream):
+    for prompt in (prompts := [f"Where is order {number}?" for number in range(3)]):
+        await send(pool, prompt)
+    assert seen(upstream) == turns(*prompts)[:-1]
+
+
+async def test_a_turn_from_another_protocol_is_edited_once_the_client_has_resent_it(pool, upstream):
+    await chat(pool, "a")
+    await pool["desk"].run("from Python", session_id="s")
+    await send(pool, *turns("a", "from Python"), "b")
+    await send(pool, *turns("a"), "edited")
+    assert (seen(upstream), await replaced(pool)) == ([*turns("a"), "edited"], turns("from Python", "b"))
+
+
 async def test_a_first_message_is_edited_by_its_id_and_repeated_under_a_new_one(pool, upstream):
     await send(pool, replace(user("a"), id="m1"))
     await send(pool, replace(user("a"), id="m2"))
@@ -192,6 +213,14 @@ async def test_the_calls_of_members_are_told_to_the_members(pool, upstream, conf
     await team.run(prompt, session_id="s", replace_from=(await listed(pool))[0].id)
     assert ("refunded order 7" in seen(upstream)[0], shop.ledger(config.parent)) == (True, ["refund 7"])
     assert await replaced(pool) == [prompt, reply.text]
+
+
+async def test_a_fork_tells_of_the_calls_of_members_in_its_copied_turns(pool, upstream, config):
+    team = pool["desk"] | str.upper
+    await team.run(prompt := script(Call("pay", order_id=7), Say("paid")), session_id="s")
+    fork = await pool.service.sessions.fork(LOCAL, "s")
+    await team.run(prompt, session_id=fork.id, replace_from=(await listed(pool, fork.id))[0].id)
+    assert ("refunded order 7" in seen(upstream)[0], shop.ledger(config.parent)) == (True, ["refund 7"])
 
 
 async def test_an_edit_withdraws_the_senders_own_approval(pool, upstream):

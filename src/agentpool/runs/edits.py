@@ -25,6 +25,8 @@ _SENT = "sent"
 _CANDIDATES = 8
 """How many stored exchanges with the same key are tried for each resent one, which keeps matching linear."""
 _REPLY_KEY_LENGTH = 80
+_COMPARED_LENGTH = 4000
+_MIN_SIMILARITY = 0.6
 _GENERATED_ID = re.compile(r"msg_[0-9a-f]{32}")
 _INTERRUPT_ID = re.compile(r"int_[0-9a-f]{32}")
 _NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
@@ -124,7 +126,7 @@ def has_history(request: RunRequest) -> bool:
 def may_replace_first(request: RunRequest, first: Message) -> bool:
     """Whether a request without history could be another version of the session's first message."""
     sent, held = _Exchange(0, request.messages[0], []), _Exchange(0, first, [])
-    return held.has_id(sent.id) or sent.checksum == held.checksum
+    return held.has_id(sent.id) or sent.checksum == held.checksum or _is_similar(sent.text, held.text)
 
 
 def with_records(messages: Sequence[Message], match: HistoryMatch, origin: str) -> Iterator[Message]:
@@ -162,7 +164,7 @@ def _repeated_results(request: RunRequest, stored: Sequence[Message]) -> History
 def _match_first_turn(
     request: RunRequest, sent: Sequence[_Exchange], held: Sequence[_Exchange], stored: Sequence[Message]
 ) -> HistoryMatch:
-    """A request without history is a new turn, unless it reuses an id or is the session's first turn once more."""
+    """A request without history is a new turn, unless it reuses an id or is another version of the first turn."""
     new, first = sent[-1], held[0].record
     if replaced := next((each for each in held if each.prompt and each.has_id(new.id)), None):
         if _is_retry(new, replaced, held, stored):
@@ -173,6 +175,8 @@ def _match_first_turn(
     if _is_first_turn(sent, held):
         may_be_repeat = len(sent) == len(held) and first.get("may_be_repeat", True)
         return HistoryMatch(None, held[0].id, request.messages, may_be_repeat=may_be_repeat)
+    if _is_edited_first_turn(sent, held, request.origin):
+        return HistoryMatch(None, held[0].id, request.messages)
     return HistoryMatch(was_repeat=all(each.record.get("may_be_repeat") for each in held))
 
 
@@ -185,6 +189,14 @@ def _is_first_turn(sent: Sequence[_Exchange], held: Sequence[_Exchange]) -> bool
     return len(sent) == len(held) or held[len(sent)].record.get("follows") == held[len(sent) - 1].id
 
 
+def _is_edited_first_turn(sent: Sequence[_Exchange], held: Sequence[_Exchange], origin: str) -> bool:
+    """Whether a client that has resent its history on every turn now sends, alone, a variant of the first message."""
+    first, *later = (each.record for each in held if each.record.get("origin") == origin)
+    always_resends = not first["follows"] and bool(later) and all(record["follows"] for record in later)
+    is_unnamed = len(sent) == 1 and bool(_GENERATED_ID.fullmatch(sent[0].id or ""))
+    return always_resends and is_unnamed and _is_similar(sent[0].text, held[0].text)
+
+
 def _replaced_by(
     new: _Exchange, later: Sequence[_Exchange], follows: str | None, origin: str, *, is_next: bool
 ) -> _Exchange | None:
@@ -195,7 +207,10 @@ def _replaced_by(
         is_sibling = (exchange.record.get("origin"), exchange.record.get("follows")) == (origin, follows)
         if is_sibling or exchange.has_id(new.id):
             return exchange
-    return None
+    # Turns that came through another protocol are replaced only if this client has had them in its history.
+    followed = {exchange.record["follows"] for exchange in later if exchange.record.get("origin") == origin}
+    has_seen = any(exchange.id in followed and exchange.record.get("origin") != origin for exchange in later)
+    return later[0] if is_next and has_seen else None
 
 
 def _is_retry(new: _Exchange, replaced: _Exchange, held: Sequence[_Exchange], stored: Sequence[Message]) -> bool:
@@ -276,7 +291,7 @@ def _same_prompt(sent: _Exchange, held: _Exchange) -> bool:
 
 
 def _same_text(sent: _Exchange, held: _Exchange) -> bool:
-    if sent.text == held.text or _without_spaces(sent.text) == _without_spaces(held.text):
+    if sent.text == held.text or without_spaces(sent.text) == without_spaces(held.text):
         return True
     return sent.checksum == held.checksum != _checksum(held.text)
 
@@ -305,12 +320,19 @@ def _is_wrapped(text: str, template: str) -> bool:
     return bool(found) and before[-1:] in _TEMPLATE_BEFORE and after[:1] in _TEMPLATE_AFTER
 
 
+def _is_similar(one: str, other: str) -> bool:
+    """Compares the sets of three letters in a row, which needs no words and so works in any script."""
+    texts = (_letters(text[:_COMPARED_LENGTH]).lower() for text in (one, other))
+    first, second = ({text[start : start + 3] for start in range(len(text) - 2)} for text in texts)
+    return 2 * len(first & second) > _MIN_SIMILARITY * (len(first) + len(second))
+
+
 def _checksum(text: str) -> str:
     """It has only 16 bits, so that it does not reveal what middleware removed from the text."""
-    return f"{zlib.crc32(_without_spaces(text).encode(errors='replace')) & 0xFFFF:04x}"
+    return f"{zlib.crc32(without_spaces(text).encode(errors='replace')) & 0xFFFF:04x}"
 
 
-def _without_spaces(text: str) -> str:
+def without_spaces(text: str) -> str:
     return "".join(text.split())
 
 

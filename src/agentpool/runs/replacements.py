@@ -6,6 +6,7 @@ place and lists the calls that were not idempotent.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -17,12 +18,12 @@ from agentpool.errors import InvalidRequest, NotFound, RunError
 from agentpool.ids import new_id
 from agentpool.messages import IDEMPOTENT, REPLACED_CALLS, Message, as_text
 from agentpool.nodes.node import Turn
-from agentpool.requests import RunRequest
+from agentpool.requests import Caller, RunRequest
 from agentpool.runs import edits, resent
 from agentpool.runs.edits import HistoryMatch
-from agentpool.runs.sessions import with_child_messages
+from agentpool.runs.sessions import child_messages, with_child_messages
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import locks, sessions, transcripts
+from agentpool.store import locks, runs, sessions, transcripts
 from agentpool.store.database import Database
 from agentpool.store.transcripts import MessageTail
 
@@ -132,7 +133,8 @@ def _replace(connection: Connection, claim: RunClaim, match: HistoryMatch) -> Ru
         cut -= 1
     replaced = [message for message in messages[cut:] if message.run_id not in spared or message.summarizes]
     replaced_ids = {message.id for message in replaced}
-    calls = list(_lasting_calls(with_child_messages(connection, request.caller, run.session_id, replaced)))
+    written = with_child_messages(connection, request.caller, run.session_id, replaced)
+    calls = list(_lasting_calls([*written, *_members_before_fork(connection, request.caller, replaced)]))
     # Ids stay unique, and an agent with a history of its own starts anew when it misses the id that it saw last.
     taken = transcripts.ids(connection, run.session_id)
     history = MessageTail(claim.others.history([m for m in messages if m.id not in replaced_ids], run.id))
@@ -144,6 +146,15 @@ def _replace(connection: Connection, claim: RunClaim, match: HistoryMatch) -> Ru
         replaced_ids=list(replaced_ids),
         note=_note(calls) if calls else None,
     )
+
+
+def _members_before_fork(connection: Connection, caller: Caller, messages: Sequence[Message]) -> list[Message]:
+    """What members and subagents wrote in the turns that a fork has copied. It stays with the original session."""
+    sources = (runs.by_id(connection, run_id) for run_id in {m.source_run_id for m in messages if m.source_run_id})
+    run_ids: defaultdict[str, set[str | None]] = defaultdict(set)
+    for source in filter(None, sources):
+        run_ids[source.session_id].add(source.id)
+    return [m for session_id, ids in run_ids.items() for m in child_messages(connection, caller, session_id, ids)]
 
 
 def _restore(connection: Connection, session_id: str) -> MessageTail:

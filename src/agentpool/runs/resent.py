@@ -21,6 +21,7 @@ from agentpool.ids import new_id
 from agentpool.messages import Message, Part, Text, ToolResult
 from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
+from agentpool.runs.edits import without_spaces
 from agentpool.store import interrupts, runs, sessions, transcripts
 
 OUTPUT_NOTE = "run.output"
@@ -189,7 +190,7 @@ def _restored_messages(
     """A run's messages as if the client had sent them, keeping the client's edits to the text and omitted calls."""
     left_out = output.client_calls - calls
     text = "\n\n".join(message.text for message in sent if message.text)
-    edited = _without_spaces(text) not in _without_spaces("".join(message.text for message in output.messages))
+    edited = without_spaces(text) not in without_spaces("".join(message.text for message in output.messages))
     last = next(message for message in reversed(output.messages) if message.role == "assistant")
     copies: list[Message] = []
     for message in output.messages:
@@ -205,7 +206,3 @@ def _restored_messages(
         pending = [call for call in last.calls if call.id in asked - finished]
         copies += [Message("tool", (ToolResult(call.id, call.name, NOT_RUN, "rejected"),)) for call in pending]
     return copies
-
-
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())

@@ -406,8 +406,12 @@ def with_child_messages(
     connection: Connection, caller: Caller, session_id: str, messages: list[Message]
 ) -> list[Message]:
     """The messages, followed by those that members and subagents wrote in the same runs."""
-    run_ids = {message.run_id for message in messages}
-    found = list(messages)
+    return [*messages, *child_messages(connection, caller, session_id, {message.run_id for message in messages})]
+
+
+def child_messages(connection: Connection, caller: Caller, session_id: str, run_ids: set[str | None]) -> list[Message]:
+    """The messages that members and subagents wrote in these runs of a session."""
+    found: list[Message] = []
     for child in sessions.children_and_forks(connection, caller, session_id):
         if child.parent_id == session_id and child.metadata.get("run_id", "") in run_ids:
             found += with_child_messages(connection, caller, child.id, transcripts.load(connection, child.id))
