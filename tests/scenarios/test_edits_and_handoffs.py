@@ -154,7 +154,7 @@ async def test_a_run_that_was_killed_after_its_edit_and_its_handoff_repeats_neit
     assert [message["replaced"] for message in await stage.messages(session)] == [True] * 2 + [False] * 6
 
 
-async def test_chat_and_agui_clients_are_told_who_speaks(stage):
+async def test_chat_anthropic_and_agui_clients_are_told_who_speaks(stage):
     session, prompt = unique(), script(desk=[TO_BILLING], billing=[SKIP, Say("Billing here.")])
     async with node_client() as client:
         url = f"{stage.daemon.url}/agui/reception"
@@ -164,6 +164,11 @@ async def test_chat_and_agui_clients_are_told_who_speaks(stage):
     body = {"model": "reception", "messages": [{"role": "user", "content": "And?"}]}
     async with httpx2.AsyncClient(timeout=DEADLINE, headers={"X-Session-Id": session}) as http:
         [choice] = (await http.post(f"{stage.daemon.url}/v1/chat/completions", json=body)).json()["choices"]
+    options = {"api_key": "unused", "default_headers": {"X-Session-Id": session}, "timeout": DEADLINE}
+    async with anthropic.AsyncAnthropic(base_url=stage.daemon.url, **options) as client:
+        whole = await client.messages.create(**body, max_tokens=100)
+        events = [event async for event in await client.messages.create(**body, max_tokens=100, stream=True)]
+    assert (whole.name, events[-2].delta.name) == ("billing", "billing")
     message = choice["message"]
     assert (message["name"], message["reasoning_content"]) == ("billing", "[billing] answers for reception")
 

@@ -34,7 +34,7 @@ from pydantic_graph import End
 
 from agentpool.agents.builtins.user_memory import has_user_memory, load_memories, memory_message
 from agentpool.agents.caller_prompts import CallerPrompts
-from agentpool.agents.memory import ConversationMemory, history_window
+from agentpool.agents.memory import ConversationMemory, estimate_input_tokens, history_window
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
 from agentpool.agents.tool_executor import ConfirmAllCapability, MemoryCapability, ToolCallCapability, ToolExecutor
 from agentpool.errors import InvalidRequest, RunError
@@ -49,7 +49,7 @@ from agentpool.models.variants import leaf_models
 from agentpool.nodes.node import AnyNode, MessageNode, TOut, Turn, with_parts
 from agentpool.nodes.settings import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
-from agentpool.requests import RunOptions
+from agentpool.requests import RunOptions, RunRequest
 from agentpool.tools.policy import label_all_asking
 from agentpool.tools.resources import CombinedResources, ResourceSource
 from agentpool.tools.tool_search import hide_behind_search
@@ -116,6 +116,7 @@ class Agent(MessageNode[Any, TOut]):
         gates = [ConfirmAllCapability(frozenset(tool.name for tool in self.tools))] if confirm_extra_tools else []
         combined = [ToolCallCapability(), *gates, *capabilities, MemoryCapability()]
         offered, toolsets = hide_behind_search(self.tools, toolsets, search_above)
+        self._offered_tools = offered
         self._agent: pydantic_ai.Agent[ToolExecutor, Any] = pydantic_ai.Agent(
             model,
             name=name,
@@ -139,6 +140,13 @@ class Agent(MessageNode[Any, TOut]):
         if self._output is None or self.contract.response or reply.client_calls:
             return super().restore(reply)
         return replace(reply, content=self._output.validate_json(json.dumps(reply.content)))
+
+    def estimate_tokens(self, request: RunRequest) -> int:
+        """The size of the first model request. Toolsets are left out, since listing them may need a server."""
+        versions = self.prompt_versions
+        version = versions.by_name.get(request.options.prompt_version or versions.default) or PromptVersion()
+        tools = [] if request.auxiliary else [tool.tool_def for tool in self._offered_tools if not tool.defer_loading]
+        return estimate_input_tokens(request, version.prompt or self.system_prompt, tools)
 
     async def process(self, turn: Turn) -> ChatMessage[Any]:
         transcript, options = turn.transcript, self._restrict_options(turn.options)

@@ -12,7 +12,7 @@ from itertools import dropwhile, takewhile
 from typing import Any
 
 import pydantic_ai
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, ToolDefinition
 from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded, RetryModelRequest
@@ -375,10 +375,11 @@ def _as_lines(message: Message) -> list[str]:
     return [] if message.status == "failed" else [*texts, *files, *calls, *results]
 
 
-def estimate_input_tokens(request: RunRequest) -> int:
-    """The size of what a request holds: its messages, instructions and tools. The agent's own are not counted."""
+def estimate_input_tokens(request: RunRequest, prompt: str = "", tools: Iterable[ToolDefinition] = ()) -> int:
+    """The size of a request's messages, instructions and tools, with an agent's own `prompt` and `tools`."""
     definitions = [f"{tool.name}{tool.description}{tool.parameters}" for tool in request.options.client_tools]
-    return _estimate_tokens(request.messages) + _text_tokens([request.options.instructions or "", *definitions])
+    texts = [prompt, request.options.instructions or "", *definitions, *map(_tool_text, tools)]
+    return _estimate_tokens(request.messages) + _text_tokens(texts)
 
 
 def _excess_tokens(messages: Sequence[Message], request: ModelRequestContext) -> int:
@@ -414,9 +415,12 @@ def _file_tokens(file: File) -> int:
 
 def _overhead_tokens(parameters: ModelRequestParameters) -> int:
     """The tokens of the instructions and the tools' definitions."""
-    tools = [*parameters.function_tools, *parameters.output_tools]
-    definitions = [f"{tool.name}{tool.description}{tool.parameters_json_schema}" for tool in tools]
+    definitions = map(_tool_text, [*parameters.function_tools, *parameters.output_tools])
     return _text_tokens([*definitions, *(part.content for part in parameters.instruction_parts or ())])
+
+
+def _tool_text(tool: ToolDefinition) -> str:
+    return f"{tool.name}{tool.description}{tool.parameters_json_schema}"
 
 
 def _text_tokens(texts: Iterable[str]) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_ai.toolsets import AbstractToolset
 from sqlalchemy import Connection
 
-from agentpool.agents.agent import AuxiliaryAgent
+from agentpool.agents.agent import Agent, AuxiliaryAgent
 from agentpool.agents.memory import estimate_input_tokens
 from agentpool.bus import EventBus
 from agentpool.environment.execution import ExecutionEnvironment
@@ -21,7 +21,7 @@ from agentpool.errors import Conflict, Failure, InvalidRequest, NotFound, Unavai
 from agentpool.events import RunWaiting
 from agentpool.interrupts import Answer, Interrupt, InterruptKind
 from agentpool.messages import Message
-from agentpool.nodes.node import AnyNode, HostLookup
+from agentpool.nodes.node import AnyNode, HostLookup, with_parts
 from agentpool.records import Cursor, EventRecord, Page, Run, RunStatus
 from agentpool.requests import Caller, RunRequest
 from agentpool.runs import approvals, inputs, replacements, resent, segments, steering, transitions
@@ -92,8 +92,11 @@ class Runner:
         return inputs.available_commands(self._host(), caller)
 
     def estimate_tokens(self, request: RunRequest) -> int:
-        """The size of a request's own input, without running it."""
-        return estimate_input_tokens(request)
+        """The size of a request's input without its session's history. For a team it is the largest of a member's."""
+        node = self._host().nodes_for(request.caller)[request.node]
+        request = inputs.with_prompt_version(node, request)
+        agents = [node] if isinstance(node, Agent) else [p for p in with_parts([node]) if isinstance(p, Agent)]
+        return max([agent.estimate_tokens(request) for agent in agents] or [estimate_input_tokens(request)])
 
     async def submit(
         self,

@@ -138,6 +138,8 @@ async def test_tokens_are_counted_without_a_run(client, upstream):
     prompt = script()
     assert 0 < await count(prompt) < await count(prompt, tools=[LOCATE]) < await count(prompt + " word" * 100)
     assert upstream.requests_for(prompt) == []
+    without_prompt_and_tools = await client.messages.count_tokens(model="clerk", messages=[user(prompt)])
+    assert await count(prompt) > without_prompt_and_tools.input_tokens + 50
 
 
 async def test_models_are_listed_page_by_page_when_this_protocol_is_served_without_openais(client, daemon):

@@ -40,6 +40,7 @@ class WholeAnthropicReply(WholeChatConverter):
             blocks.append({"type": "text", "text": text})
         blocks += (_tool_use(call, call.arguments) for call in calls)
         self.body.update(content=blocks, stop_reason=_STOP_REASONS[reason], usage=_usage(used))
+        self.body.update(_speaker_field(self._narrator.speaker))
 
 
 class StreamedAnthropicReply(StreamedChatConverter):
@@ -72,7 +73,7 @@ class StreamedAnthropicReply(StreamedChatConverter):
                 started,
                 self._block_delta({"type": "input_json_delta", "partial_json": as_text(call.arguments)}),
             )
-        delta = {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
+        delta = {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None, **_speaker_field(self._narrator.speaker)}
         self._frames += self._stop_block(), _event("message_delta", delta=delta, usage=_usage(used)), _MESSAGE_STOP
 
     def _fail(self, failure: Failure) -> None:
@@ -102,6 +103,11 @@ _MESSAGE_STOP = _event("message_stop")
 def _empty_message(model: str) -> dict[str, Any]:
     ending = {"stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
     return {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model, "content": [], **ending}
+
+
+def _speaker_field(speaker: str | None) -> dict[str, str]:
+    """Who answered after a handoff, under the name that the field has in Chat Completions."""
+    return {"name": speaker} if speaker else {}
 
 
 def _usage(used: Usage) -> dict[str, int]:
