@@ -97,15 +97,22 @@ async def test_an_endless_body_fails_the_run(failure_from, monkeypatch, opening,
         (CHAT, STREAM, b": ping\n\n"),
         (CHAT, STREAM + delta(content="half an"), b": ping\n\n"),
         (CHAT, PLAIN, b" \n"),
+        (CHAT, STREAM, delta(role="assistant", content="")),
+        (CHAT, STREAM + delta(content="half an"), delta() + b'data: {"id":"1","choices":[]}\n\n'),
         (RESPONSES, STREAM, b'event: keepalive\ndata: {"type":"keepalive","sequence_number":1}\n\n'),
         pytest.param(ANTHROPIC, STREAM, b'event: ping\ndata: {"type": "ping"}\n\n', marks=pytest.mark.soak),
         pytest.param({"identifier": "google:desk"}, STREAM, b"\n", marks=pytest.mark.soak),
     ],
-    ids=["chat", "midway", "white space", "responses", "anthropic", "another SDK"],
+    ids=["chat", "midway", "white space", "empty text", "empty chunks", "responses", "anthropic", "another SDK"],
 )
 async def test_pings_do_not_extend_the_timeout(failure_from, model, opening, ping):
     failure = await failure_from(opening, ping, model | {"timeout": 0.2}, pause=0.02)
     assert "did not answer in time" in failure.message
+
+
+@pytest.mark.parametrize("output", [delta(content=" "), delta(role="assistant", content="assistant"), arguments("{")])
+def test_the_smallest_output_is_no_ping(output):
+    assert not transport._PINGS.fullmatch(delta() + output + delta())
 
 
 async def test_a_lack_of_files_is_named_and_does_not_open_the_breaker(tmp_path, monkeypatch):

@@ -32,8 +32,10 @@ _HAPPY_EYEBALLS_DELAY = 0.25
 _TIMEOUT_STEPS = 50
 _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+: [^\r\n\0]*")
 
-_PINGS = re.compile(rb'(?:\s|:.*|event: ?(?:ping|keepalive)|data: ?\{"type": ?"(?:ping|keepalive)".*)*+')
-"""What servers send to keep a connection open while they have no output."""
+_EMPTY_FIELD = rb'"\w++": ?(?:""|null|\[]),? ?|"(?:role|type)": ?"\w++",? ?'
+_EMPTY_DELTA = rb'(?>.*"(?:delta": ?|choices": ?(?=\[])))(?:""|\[]|\{(?:%b)*+})' % _EMPTY_FIELD
+_PINGS = re.compile(rb'(?:\s|:.*|event:.*|data: ?\{(?:"type": ?"(?:ping|keepalive)"|%b).*)*+' % _EMPTY_DELTA)
+"""What servers send to keep a connection open while they have no output: comments, pings and empty deltas."""
 
 _Origin = tuple[str, str, int]
 
