@@ -1,5 +1,7 @@
 """The checks on every request. The app is called in this process, so that a peer's address can be made up."""
 
+import asyncio
+
 import httpx2
 import pytest
 from starlette.responses import JSONResponse
@@ -7,6 +9,7 @@ from starlette.routing import Route, WebSocketRoute
 
 from agentpool import AgentPool
 from agentpool_server.app import assemble
+from agentpool_server.security import request_limits
 from agentpool_server.shared.web import ProtocolRoutes, caller_of
 
 MANIFEST = {
@@ -116,3 +119,28 @@ async def test_a_body_without_a_content_length_is_limited_too():
 
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(as_over_http2)) as client:
         assert (await client.post("http://localhost/test/me", content=b"x" * 101)).status_code == 413
+
+
+@pytest.mark.parametrize(("shares", "other_status"), [(2, 200), (1, 429)])
+async def test_unfinished_bodies_are_limited_for_each_caller_and_in_all(monkeypatch, shares, other_status):
+    monkeypatch.setattr(request_limits, "SMALL_BODY", 20)
+    monkeypatch.setattr(request_limits, "MIN_UPLOAD_SHARE", 200)
+    monkeypatch.setattr(request_limits, "UPLOAD_SHARES", shares)
+    served, sent, finish = app(), asyncio.Semaphore(0), asyncio.Event()
+
+    async def upload(size, *, stalls=False, **headers):
+        async def body():
+            yield b"x" * size
+            if stalls:
+                sent.release()
+                await finish.wait()
+
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(served), headers=headers) as client:
+            return (await client.post("http://127.0.0.1/test/me", content=body())).status_code
+
+    stalled = [asyncio.create_task(upload(100, stalls=True)) for _ in range(2)]
+    for _ in stalled:
+        await sent.acquire()
+    assert [await upload(50), await upload(20), await upload(50, via="a proxy")] == [429, 200, other_status]
+    finish.set()
+    assert [*await asyncio.gather(*stalled), await upload(100)] == [200] * 3

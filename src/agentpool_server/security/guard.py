@@ -134,7 +134,8 @@ class AccessGuard:
             if scope["type"] == "websocket":
                 scope, send = accept_bearer_subprotocol(scope, send)
                 return await self._app(scope, *self._limits.limit_websocket(receive, send))
-            return await self._app(scope, self._limits.limit_body(receive), send)
+            with self._limits.limit_body(receive, scope.get("agentpool.caller")) as limited_receive:
+                return await self._app(scope, limited_receive, send)
 
     def _caller_by_address(self, connection: HTTPConnection) -> Caller:
         scope = connection.scope
