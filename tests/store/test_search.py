@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 
 from agentpool import AgentPool
+from agentpool.errors import Unavailable
 from agentpool.messages import Message
 from agentpool.requests import Caller
 from agentpool.store import runs, search, search_index, sessions
@@ -149,3 +150,16 @@ async def test_ids_lead_back_to_their_run_and_workspace(pool):
     }
     found = [await read(sessions.workspace_of, own_id) for own_id in (run.session_id, asked.id, "ses_0")]
     assert found == ["default", "default", None]
+
+
+async def test_a_search_does_not_wait_for_a_long_backlog(store, monkeypatch):
+    for name, value in {"INTERVAL": 3600, "SEARCH_WAIT": 0, "BACKLOG": 0, "ROWS_PER_BATCH": 2}.items():
+        monkeypatch.setattr(search_index, name, value)
+    monkeypatch.setattr(search, "MAX_UNINDEXED", 3)
+    async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db=store.url) as pool:
+        searcher, ann = Searcher(pool, monkeypatch), Caller("ann")
+        await searcher.add("many", *["A teapot"] * 20)
+        await searcher.add("few", "A teapot", caller=ann)
+        with pytest.raises(Unavailable, match="still being indexed"):
+            await searcher.sessions.search(LOCAL, "teapot")
+        assert [session.alias for session in (await searcher.sessions.search(ann, "teapot")).items] == ["few"]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
+from itertools import islice
 
 from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select, text, union_all
 
+from agentpool.errors import Unavailable
 from agentpool.messages import Message
 from agentpool.records import FoundSession, Page, Session
 from agentpool.requests import Caller
@@ -20,6 +21,8 @@ from agentpool.store.statements import is_among
 
 MAX_ENTRIES = 2500
 """For a phrase with more entries, it is quicker to try the sessions in their order until a page is full."""
+MAX_UNINDEXED = 5000
+"""The most rows that a search reads without the index. Only after an upgrade does the index lack so many."""
 SHORT_WORD = 2
 """So many words begin with one this short that the index is slow to list them."""
 SAMPLE_SIZE = 500
@@ -71,9 +74,14 @@ class SearchPhrase:
 def find_sessions(
     connection: Connection, caller: Caller, wanted: str, *, node: str | None, after: str | None, limit: int
 ) -> Page[FoundSession]:
-    """The matching sessions, most recently used first. A short page need not be the last."""
+    """The matching sessions, most recently used first. A short page need not be the last.
+
+    Raises:
+        Unavailable: Too many of the caller's sessions are not indexed yet.
+    """
     phrase = SearchPhrase(wanted)
-    unindexed = set(_unindexed_matches(connection, caller, phrase))
+    if (unindexed := _unindexed_matches(connection, caller, phrase)) is None:
+        raise Unavailable("The sessions are still being indexed for search. Try again in a few minutes.")
     recent = partial(session_rows.recent, connection, caller, node=node, cwd=None, after=after, limit=limit)
     entry = search_entries.c.session_id == sessions.c.id, search_entries.c.terms.like(phrase.pattern)
     # Not EXISTS, for which PostgreSQL would read all entries once instead of those of each session.
@@ -92,7 +100,9 @@ def candidate_sessions(connection: Connection, caller: Caller, wanted: str) -> s
     """The ids of the sessions that may hold a phrase, or None if there are too many to list."""
     phrase = SearchPhrase(wanted)
     indexed = _indexed_candidates(connection, caller, phrase)
-    return None if indexed is None else indexed.union(_unindexed_matches(connection, caller, phrase))
+    if indexed is None or (unindexed := _unindexed_matches(connection, caller, phrase)) is None:
+        return None
+    return indexed | unindexed
 
 
 def _is_among_latest(caller: Caller) -> ColumnElement[bool]:
@@ -102,15 +112,18 @@ def _is_among_latest(caller: Caller) -> ColumnElement[bool]:
     return sessions.c.updated_at > cutoff.scalar_subquery()
 
 
-def _unindexed_matches(connection: Connection, caller: Caller, phrase: SearchPhrase) -> Iterator[str]:
+def _unindexed_matches(connection: Connection, caller: Caller, phrase: SearchPhrase) -> set[str] | None:
+    """The ids of the sessions that match in rows that the index lacks, or None if there are too many to read."""
     names = select(*sessions.c["id", "workspace", "user", "title", "alias"]).where(text(NOT_INDEXED))
-    for row in connection.execute(names):
-        if caller.may_see(row.workspace, row.user) and _is_named(phrase, row.title, row.alias):
-            yield row.id
+    with connection.execute(names) as rows:
+        named = list(islice((row for row in rows if caller.may_see(row.workspace, row.user)), MAX_UNINDEXED + 1))
     is_visible = exists().where(sessions.c.id == messages.c.session_id, session_rows.visible_to(caller))
-    for row in connection.execute(select(*messages.c["session_id", "body"]).where(text(NOT_INDEXED), is_visible)):
-        if phrase.is_in(searchable_text(row.body)):
-            yield row.session_id
+    bodies = select(*messages.c["session_id", "body"]).where(text(NOT_INDEXED), is_visible)
+    written = connection.execute(bodies.limit(MAX_UNINDEXED + 1 - len(named))).all()
+    if len(named) + len(written) > MAX_UNINDEXED:
+        return None
+    by_name = {row.id for row in named if _is_named(phrase, row.title, row.alias)}
+    return by_name | {row.session_id for row in written if phrase.is_in(searchable_text(row.body))}
 
 
 def _indexed_candidates(connection: Connection, caller: Caller, phrase: SearchPhrase) -> set[str] | None:

@@ -30,6 +30,8 @@ MAX_TEXT = 100_000
 """How many characters of a message or title are searched."""
 BACKLOG = 100
 """A search reads up to this many new rows directly. With more, it has them indexed first."""
+SEARCH_WAIT = 1
+"""Seconds for which a search has rows indexed. After an upgrade, all of them would take minutes."""
 ROWS_PER_BATCH = 400
 CHARACTERS_PER_BATCH = 400_000
 INTERVAL = 2
@@ -71,13 +73,16 @@ async def keep_up(database: Database) -> None:
 
 
 async def catch_up(database: Database, *, in_background: bool = False) -> None:
-    """Index until few rows are left. In the background, this leaves the writer free for half of the time."""
+    """Index until few rows are left, or for `SEARCH_WAIT`. In the background, use half of the writer's time instead."""
+    deadline = time.monotonic() + SEARCH_WAIT
     while await database.read(_is_behind, BACKLOG):
         began = time.monotonic()
         if not await database.write(_index_batch):
             return  # another process is at it
         if in_background:
             await asyncio.sleep(time.monotonic() - began)
+        elif time.monotonic() > deadline:
+            return
 
 
 def _is_behind(connection: Connection, backlog: int) -> bool:
