@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from agentpool import AgentPool
+from agentpool.build.registry import build_catalogue
 from agentpool.interrupts import Answer
 from agentpool.requests import Caller
 from tests.support import asking_server
@@ -100,7 +101,9 @@ async def test_a_server_that_hangs_is_restarted_and_a_slow_one_is_not(version, c
     assert "'tables' has stopped answering" in caplog.text
 
 
-async def test_a_server_that_never_starts_holds_up_no_other_agent(monkeypatch):
+async def test_a_server_that_never_starts_holds_up_no_other_agent_and_no_listing(monkeypatch):
+    monkeypatch.setattr("agentpool.tools.catalogue.LISTING_WAIT", 0.1)
     monkeypatch.setattr("agentpool.tools.mcp.START_WAIT", 0.1)
     async with asyncio.timeout(DEADLINE), pool_with("mute", timeout=DEADLINE * 10) as pool:
         assert "Hello" in (await pool["plain"].run("Hello")).content
+        assert await build_catalogue(pool.get_context()).entries(pool.service.local_caller) == []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
@@ -16,8 +17,11 @@ from agentpool.errors import RunError
 from agentpool.manifest.approvals import ApprovalRules
 from agentpool.manifest.values import Category, PermissionLevel
 from agentpool.requests import Caller
-from agentpool.tools.mcp import McpToolset
+from agentpool.tools.mcp import START_WAIT, McpToolset
 from agentpool.tools.policy import ToolRule, meets_level, rule_for_agent
+
+LISTING_WAIT = 10.0
+"""Seconds for which a listing waits for an MCP server that has begun to connect."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +70,7 @@ class ToolCatalogue:
         listed: dict[str, _SourcedTool] = {}
         if self._owners and with_toolsets:  # the model is never called, but pydantic-ai needs one in the context
             ctx = RunContext(deps=None, model=self._owners[0].model, usage=RunUsage())
-            listed = await _list_tools(self._owners, ctx)
+            listed = await _list_tools(self._owners, ctx, LISTING_WAIT)
         definitions = {name: tool.tool_def for name, tool in (listed | self._tools).items()}
         return [_entry(definitions[name], caller) for name in sorted(definitions)]
 
@@ -97,11 +101,11 @@ class _ChosenTools(AbstractToolset[Any]):
         return None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools = await _list_tools(self._owners, ctx)
+        tools = await self._list(ctx)
         if missing := [name for name in self._names if name not in tools]:
             for toolset in self._mcp:
                 await toolset.require_servers(ctx, missing)
-            tools = await _list_tools(self._owners, ctx)
+            tools = await self._list(ctx)
         views = [await toolset.for_user(ctx) for toolset in self._mcp] if missing else []
         removed = [name for name in missing if name not in tools and not any(t.may_be_down(name) for t in views)]
         if removed:
@@ -109,7 +113,7 @@ class _ChosenTools(AbstractToolset[Any]):
         return {name: tools[name] for name in self._names if name in tools}
 
     async def get_instructions(self, ctx: RunContext[Any]) -> list[str]:
-        tools = await _list_tools(self._owners, ctx)
+        tools = await self._list(ctx)
         texts: list[str] = []
         for toolset in self._mcp:
             names = [name for name in self._names if name not in tools or tools[name].source is toolset]
@@ -122,11 +126,17 @@ class _ChosenTools(AbstractToolset[Any]):
         assert isinstance(tool, _SourcedTool)
         return await tool.source.call_tool(name, tool_args, ctx, tool.original)
 
+    async def _list(self, ctx: RunContext[Any]) -> dict[str, _SourcedTool]:
+        """Wait for slow servers only if a chosen tool is missing."""
+        tools = await _list_tools(self._owners, ctx, START_WAIT)
+        return tools if tools.keys() >= set(self._names) else await _list_tools(self._owners, ctx, math.inf)
 
-async def _list_tools(owners: Iterable[ToolOwner], ctx: RunContext[Any]) -> dict[str, _SourcedTool]:
+
+async def _list_tools(owners: Iterable[ToolOwner], ctx: RunContext[Any], max_wait: float) -> dict[str, _SourcedTool]:
     tools: dict[str, _SourcedTool] = {}
     for owner, toolset in ((each, toolset) for each in owners for toolset in each.toolsets):
-        for name, tool in (await toolset.get_tools(ctx)).items():
+        listing = toolset.get_tools(ctx, max_wait) if isinstance(toolset, McpToolset) else toolset.get_tools(ctx)
+        for name, tool in (await listing).items():
             known = tools[name].tool_def if name in tools else None
             if known is None or _is_stricter(tool.tool_def, known):
                 copied = {field.name: getattr(tool, field.name) for field in fields(ToolsetTool)}

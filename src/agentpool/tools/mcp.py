@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -86,6 +86,10 @@ class McpServers:
         """One source for each server."""
         return list(dict.fromkeys(self._connection_for(config) for config in configs if config.enabled))
 
+    @property
+    def has_oauth(self) -> bool:
+        return bool(self._oauth)
+
     def oauth_server(self, server_id: str) -> OAuthServer | None:
         return next((server for server in self._oauth.values() if server.id == server_id), None)
 
@@ -106,9 +110,7 @@ class McpServers:
         for connection in self._connections:
             self._acquire(connection)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(START_WAIT):
-                    await asyncio.gather(*(connection.connect() for connection in self._connections))
+            await asyncio.gather(*(connection.connect(max_wait=START_WAIT) for connection in self._connections))
         except BaseException:
             await self.__aexit__()
             raise
@@ -286,10 +288,11 @@ class McpToolset(AbstractToolset[Any]):
     async def get_instructions(self, ctx: RunContext[Any]) -> list[str]:
         return (await self.for_user(ctx)).instructions()
 
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+    async def get_tools(self, ctx: RunContext[Any], max_wait: float = math.inf) -> dict[str, ToolsetTool[Any]]:
+        """Without the tools of a server that has been connecting for over `max_wait` seconds."""
         own = await self.for_user(ctx)
         if down := own._down_servers():
-            await asyncio.gather(*(server.connection.connect() for server in down))
+            await asyncio.gather(*(server.connection.connect(max_wait=max_wait) for server in down))
         own._update_routes()
         return {
             name: _RoutedTool(

@@ -107,10 +107,11 @@ class McpConnection:
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def connect(self, *, required: bool = False) -> None:
+    async def connect(self, *, required: bool = False, max_wait: float = math.inf) -> None:
         """Try to connect. A failure is logged, not raised.
 
-        Unless the server is `required`, it is not tried if the last attempt failed a moment ago.
+        Unless the server is `required`, it is not tried if the last attempt failed a moment ago. An attempt that began
+        over `max_wait` seconds ago goes on in the background.
         """
         if self._attempt is None and self._is_open and (required or time.monotonic() >= self._retry_at):
             self._attempt = _Attempt()
@@ -118,7 +119,8 @@ class McpConnection:
             self._own(asyncio.create_task(self._run_attempt(self._attempt), context=contextvars.Context()))
         # If an optional server timed out last time, turns do not wait for it again.
         if self._attempt and (required or not self._timed_out):
-            await self._attempt.connected_or_failed.wait()
+            with anyio.CancelScope(deadline=self._attempt.started_at + max_wait):
+                await self._attempt.connected_or_failed.wait()
 
     def _own(self, task: asyncio.Task[None]) -> None:
         """Have `close` wait for a task."""
@@ -318,6 +320,7 @@ class _Attempt:
 
     def __init__(self) -> None:
         self.client: Client | None = None
+        self.started_at = anyio.current_time()
         self.calls = McpCalls()
         self.timeouts = 0
         """How many calls in a row have timed out."""
