@@ -245,6 +245,7 @@ class AgentPool:
             self._host.knowledge.start_indexing(self._runner.process_id, self._host.reservations)
             stack.push_async_callback(lambda: self._host.knowledge.stop_indexing())
             await stack.enter_async_context(self.service.stored_agents.following())
+            stack.callback(asyncio.create_task(self.service.connected_accounts.clean_up()).cancel)
             self._stack, self._is_open = stack.pop_all(), True
         if self.manifest.approvals.notify:
             await self.deliver_notices()

@@ -2,15 +2,18 @@
 
 import json
 import uuid
+from datetime import timedelta
 
 import httpx2
 import pytest
 
 from agentpool import AgentPool, ManifestError
 from agentpool.errors import Forbidden
-from tests.support.daemon import DEADLINE, write_manifest
+from agentpool.store import connected_accounts
+from tests.support.daemon import DEADLINE, async_wait_until, write_manifest
 from tests.support.oauth_server import OAuthMcpServer, browser, code_on, sign_in
 from tests.support.replicas import Replicas
+from tests.support.runs import outcome_of, submit
 from tests.support.upstream import Call, Calls, Say, script, text_of
 
 MODEL = {"identifier": "openai:alpha", "base_url": "${UPSTREAM_URL}"}
@@ -199,6 +202,20 @@ async def test_disconnecting_revokes_the_tokens(member, crm):
 async def test_erasing_a_user_revokes_the_tokens(member, daemon, crm):
     assert (await admin_of(daemon).request("DELETE", f"/users/end-user:site:{member.name}")).status_code == 204
     assert crm.issuer.tokens_of(member.name) == await member.accounts() == []
+
+
+async def test_the_tokens_of_an_unconfirmed_sign_in_are_revoked(crm, open_crm, monkeypatch):
+    monkeypatch.setattr("agentpool.accounts.connected.CLEANUP_INTERVAL", 0.05)
+    monkeypatch.setattr(connected_accounts, "CODE_LIFETIME", timedelta(0))
+    async with AgentPool(manifest(crm, open_crm), db="memory") as pool:
+        accounts, issued = pool.service.connected_accounts, len(crm.issuer.issued)
+        [asked] = (await outcome_of(pool, await submit(pool, "Hi"))).interrupts
+        started = await accounts.start_sign_in(asked.id, None, "http://127.0.0.1:8000")
+        async with browser("hesitant") as client:
+            callback = (await client.get(started.url, follow_redirects=False)).headers["location"]
+        assert (await accounts.finish_sign_in(callback, started.cookie)).code
+        assert len(crm.issuer.issued) > issued
+        await async_wait_until(lambda: not crm.issuer.tokens_of("hesitant"))
 
 
 async def test_no_token_is_readable_in_the_daemons_folder(member, daemon, crm):

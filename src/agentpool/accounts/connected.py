@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Generator
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from agentpool.tools.mcp_oauth import OAuthServer
 
 logger = logging.getLogger(__name__)
+
+CLEANUP_INTERVAL = 60
 
 _LINK_CLOSED = "This link is no longer open. Ask the agent again for a new one."
 _OTHER_BROWSER = "This sign-in was started in another browser, or has expired. Open the agent's link again."
@@ -132,6 +135,26 @@ class ConnectedAccountService:
                     await self._database.write(_mark_unseen, asked)
                     await self._runner.decide(owner, {asked.id: Answer(approved=True)})
         return FinishedSignIn(account.server, account.user, None)
+
+    async def clean_up(self) -> None:
+        """Revoke and delete the tokens of sign-ins that were never confirmed, until cancelled."""
+        while True:
+            await asyncio.sleep(CLEANUP_INTERVAL)
+            try:
+                if self._host().mcp_servers.has_oauth:
+                    for account in await self._database.read(connected_accounts.expired):
+                        await self._delete_expired(account)
+            except Exception as error:  # the next round tries again
+                logger.warning("Cannot delete expired sign-ins: %s", error, exc_info=not isinstance(error, Unavailable))
+
+    async def _delete_expired(self, account: AccountRecord) -> None:
+        """An issuer may revoke all of a person's tokens for a client at once, and so end the connected account too."""
+        server = self._server(account.server_id)
+        connected = await self._database.read(connected_accounts.connected_to, account.owner, account.server_id)
+        if connected and server and server.has_shared_client:
+            await self._database.write(connected_accounts.delete, account.owner, account)
+        else:
+            await self._delete(account.owner, account)
 
     async def _delete(self, actor: Caller, account: AccountRecord) -> None:
         if server := self._server(account.server_id):

@@ -50,11 +50,11 @@ _CONNECTED = accounts.c.connected_at.is_not(None)
 
 
 def begin(connection: Connection, owner: Caller, server_id: str, server: str) -> AccountRecord:
-    """Store a pending account, and delete those that were never confirmed."""
+    """Store a pending account, in place of the owner's oldest if there are too many."""
     _lock(connection, owner)
     pending = select(accounts.c.id).where(_at(owner, server_id), ~_CONNECTED).order_by(accounts.c.number.desc())
     surplus = connection.scalars(pending.offset(MAX_PENDING - 1)).all()
-    connection.execute(accounts.delete().where((accounts.c.expires_at <= now()) | accounts.c.id.in_(surplus)))
+    _discard(connection, accounts.c.id.in_(surplus))
     row = {"workspace": owner.workspace, "user": owner.user, "server_id": server_id, "server": server}
     account = AccountRecord(id=new_id("acct"), **row, connected_at=None)
     connection.execute(accounts.insert().values(**row, id=account.id, expires_at=now() + SIGN_IN_LIFETIME))
@@ -80,7 +80,7 @@ def confirm(connection: Connection, account: AccountRecord) -> None:
     _lock(connection, owner)
     pending = accounts.update().where(accounts.c.id == account.id, ~_CONNECTED)
     if connection.execute(pending.values(connected_at=now(), code_hash=None, expires_at=None)).rowcount:
-        connection.execute(accounts.delete().where(_at(owner, account.server_id), accounts.c.id != account.id))
+        _discard(connection, _at(owner, account.server_id) & (accounts.c.id != account.id))
         _audit(connection, "account.connected", owner, account)
 
 
@@ -102,6 +102,11 @@ def get(connection: Connection, owner: Caller, account_id: str) -> AccountRecord
 def of_user(connection: Connection, owner: Caller) -> Sequence[AccountRecord]:
     """The pending ones too."""
     return [_from_row(row) for row in connection.execute(_SELECT.where(_owned_by(owner))).mappings()]
+
+
+def expired(connection: Connection) -> Sequence[AccountRecord]:
+    """The pending accounts that can no longer be confirmed."""
+    return [_from_row(row) for row in connection.execute(_SELECT.where(accounts.c.expires_at <= now())).mappings()]
 
 
 def recent(connection: Connection, owner: Caller, *, after: str | None, limit: int) -> Page[AccountRecord]:
@@ -132,6 +137,12 @@ def replace_record(
         expires_at = None if ttl is None else now() + timedelta(seconds=ttl)
         connection.execute(oauth_records.insert().values(account=account.id, key=key, value=new, expires_at=expires_at))
     return True
+
+
+def _discard(connection: Connection, chosen: ColumnElement[bool]) -> None:
+    """Delete accounts. One that waits for its code only expires, so that its tokens are revoked first."""
+    connection.execute(accounts.delete().where(chosen, accounts.c.code_hash.is_(None)))
+    connection.execute(accounts.update().where(chosen).values(expires_at=now()))
 
 
 def _audit(connection: Connection, action: str, actor: Caller, account: AccountRecord) -> None:

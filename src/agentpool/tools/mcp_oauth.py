@@ -39,6 +39,8 @@ class OAuthServer(McpConnection):
         self.id = stable_id(config.url, config.auth.model_dump(exclude={"client_secret"}))
         """Entries with the same id share each user's account."""
         self.url = config.url
+        self.has_shared_client = bool(config.auth.client_id)
+        """Whether all accounts use one registered client. Otherwise each registers its own."""
         self.accounts = accounts
         self._oauth = config.auth
         self._by_account: dict[str, McpConnection] = {}
