@@ -62,6 +62,12 @@ class Caller:
         """Whether the caller may see what belongs to this user in this workspace."""
         return workspace == self.workspace and (self.is_admin or user == self.user)
 
+    def has_rights_of(self, other: Caller) -> bool:
+        """Whether the caller has the other's roles and agents. The role `basic` takes rights away."""
+        has_agents = self.agents is None or (other.agents is not None and {*other.agents} <= {*self.agents})
+        has_level = self.is_admin or "basic" not in self.roles or "basic" in other.roles
+        return has_agents and has_level and {*other.roles} <= {*self.roles, "basic"}
+
     def for_end_user(self, name: str) -> Caller:
         """The end user of this name, who has this caller's limits and none of its roles.
 

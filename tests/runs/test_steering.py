@@ -234,6 +234,7 @@ async def test_what_cannot_be_taken_is_refused(pool, upstream):
         (staff, " ", InvalidRequest),
         (Caller("bob"), "x", NotFound),
         (Caller("ann"), "x", Forbidden),
+        (Caller("ann", roles=("support", "basic")), "x", Forbidden),
     ]:
         with pytest.raises(error):
             await runs.steer(caller, run.id, Message.user(text))

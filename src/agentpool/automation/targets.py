@@ -11,7 +11,6 @@ from agentpool.requests import Caller
 from agentpool.store import api_keys
 from agentpool.store.outbox import NoticeAddress
 from agentpool.store.shared_timestamps import TimestampKey, TimestampKind
-from agentpool.tools.policy import meets_level
 
 
 class TargetKey(NamedTuple):
@@ -78,13 +77,6 @@ async def credential_problem(host: HostContext, owner: Caller) -> str | None:
         credentials = [each for each in credentials if each.can_name_end_users]
     if not credentials:
         return f"Its owner, {owner.user}, no longer has an API key."
-    if not any(_has_rights_of(current, owner) for current in credentials):
+    if not any(each.has_rights_of(owner) and each.budget in (None, owner.budget) for each in credentials):
         return f"Its owner, {owner.user}, no longer has the rights with which it was saved, and must save it again."
     return None
-
-
-def _has_rights_of(current: Caller, saved: Caller) -> bool:
-    # The role `basic` takes rights away, so it is compared by the permission level that it leaves.
-    has_level = meets_level(current, "standard") or not meets_level(saved, "standard")
-    has_limits = current.agents in (None, saved.agents) and current.budget in (None, saved.budget)
-    return has_limits and has_level and {*saved.roles} <= {*current.roles, "basic"}

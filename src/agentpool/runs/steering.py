@@ -42,7 +42,7 @@ def accept(
     request = runs.request_of(connection, run.id)
     if request.auxiliary or not request.steerable:
         raise Conflict("This run carries out a command, and takes no messages. Send the message to its session.")
-    if not (caller.is_admin or _has_rights_of(caller, request.caller)):
+    if not (caller.is_admin or caller.has_rights_of(request.caller)):
         raise Forbidden("The run has roles or agents that this credential lacks, so it may not steer the run.")
     if caller.user != request.caller.user and _may_use_accounts(connection, run, request.caller):
         raise Forbidden("The run can work in its user's connected accounts, so only that user may steer it.")
@@ -105,8 +105,3 @@ def _may_use_accounts(connection: Connection, run: Run, owner: Caller) -> bool:
     return any(asked.kind == "sign_in" for asked in run.interrupts) or bool(
         connected_accounts.of_user(connection, owner)
     )
-
-
-def _has_rights_of(caller: Caller, other: Caller) -> bool:
-    has_agents = caller.agents is None or (other.agents is not None and set(other.agents) <= set(caller.agents))
-    return has_agents and set(other.roles) <= set(caller.roles)
