@@ -53,6 +53,11 @@ class Caller:
         return "admin" in self.roles
 
     @property
+    def is_one_person(self) -> bool:
+        """False for a name that people share. One who may name end users, and has named none, speaks for any."""
+        return self.user != ANONYMOUS and not self.can_name_end_users
+
+    @property
     def key_budgets(self) -> tuple[KeyBudget, ...]:
         """Its own key's budget, if that has one, and its makers'."""
         own = [KeyBudget(self.key_id, self.budget)] if self.key_id and self.budget else []

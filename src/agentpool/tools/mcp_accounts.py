@@ -17,7 +17,6 @@ from pydantic_ai.exceptions import ToolFailed
 from agentpool.ids import new_id
 from agentpool.manifest import Manifest
 from agentpool.messages import as_text
-from agentpool.requests import ANONYMOUS, Caller
 from agentpool.store import connected_accounts, daemon_address
 from agentpool.store.database import Database
 from agentpool.tools.mcp_dialog import SignInNeeded, UserDialog
@@ -38,11 +37,6 @@ class SignInRefused(ToolFailed):
 
 class SignInImpossible(SignInRefused):
     """The caller is not one known person."""
-
-
-def may_sign_in(caller: Caller) -> bool:
-    """Not for a name that several people share. One who may name end users, and has named none, speaks for any."""
-    return caller.user != ANONYMOUS and not caller.can_name_end_users
 
 
 def code_for(browser_secret: str) -> str:
@@ -82,7 +76,7 @@ class AccountStore:
             try:
                 return await request()
             except SignInNeeded as needed:
-                if not may_sign_in(dialog.caller):
+                if not dialog.caller.is_one_person:
                     raise SignInImpossible(
                         f"The MCP server {name!r} needs a sign-in, and this request does not say which user it is from."
                     ) from None

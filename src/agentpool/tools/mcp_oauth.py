@@ -18,7 +18,7 @@ from agentpool.messages import File
 from agentpool.requests import Caller
 from agentpool.store import connected_accounts
 from agentpool.store.connected_accounts import AccountRecord
-from agentpool.tools.mcp_accounts import AccountStore, may_sign_in
+from agentpool.tools.mcp_accounts import AccountStore
 from agentpool.tools.mcp_connection import McpConnection
 from agentpool.tools.policy import tool_caller
 from agentpool.tools.resources import Resource
@@ -50,7 +50,7 @@ class OAuthServer(McpConnection):
 
     async def connection_for(self, caller: Caller | None) -> McpConnection:
         """The account is looked up each time, since any replica may have connected or disconnected it."""
-        if caller is None or not may_sign_in(caller):
+        if caller is None or not caller.is_one_person:
             return self
         if not (account := await self.accounts.database.read(connected_accounts.connected_to, caller, self.id)):
             return self

@@ -18,7 +18,6 @@ from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.knowledge.ranking import bm25, term_weight
 from agentpool.manifest.tools import UserMemoryConfig
 from agentpool.nodes.node import Turn
-from agentpool.requests import ANONYMOUS
 from agentpool.search_terms import question_terms, terms
 from agentpool.store import memories
 from agentpool.store.memories import UserMemory
@@ -86,8 +85,7 @@ def has_user_memory(tools: Iterable[Tool[Any]]) -> bool:
 async def load_memories(turn: Turn) -> list[UserMemory] | None:
     """The caller's memories. None unless the caller is one known person, and the session is theirs alone."""
     caller, session = turn.run.caller, turn.run.session
-    # A caller who may name end users, and has named none, speaks for any of them.
-    if caller.user == ANONYMOUS or caller.can_name_end_users or caller.user != session.user:
+    if not caller.is_one_person or caller.user != session.user:
         return None
     return await turn.run.host.storage.read(memories.for_session, caller, session.id)
 
