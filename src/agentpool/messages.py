@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar, cast
 
 from pydantic import ConfigDict, Discriminator, field_serializer, with_config
 from pydantic_core import to_jsonable_python
@@ -69,6 +69,16 @@ def as_json(value: Any) -> Any:
 def as_text(value: Any) -> str:
     """Return text unchanged, and encode anything else as JSON."""
     return value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
+
+
+def as_dict(value: object) -> dict[str, Any]:
+    """Return a dict unchanged, and an empty one for anything else."""
+    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    """Return a list unchanged, and an empty one for anything else."""
+    return cast("list[Any]", value) if isinstance(value, list) else []
 
 
 def parse_if_json(value: Any) -> Any:

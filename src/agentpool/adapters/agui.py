@@ -40,7 +40,18 @@ from agentpool.adapters.turns import (
 from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import AguiAgentConfig
-from agentpool.messages import ChatMessage, File, Outcome, ToolCall, ToolResult, Usage, as_json, as_text, parse_if_json
+from agentpool.messages import (
+    ChatMessage,
+    File,
+    Outcome,
+    ToolCall,
+    ToolResult,
+    Usage,
+    as_dict,
+    as_json,
+    as_text,
+    parse_if_json,
+)
 from agentpool.models.message_conversion import NO_RESULT
 from agentpool.nodes.node import Turn
 
@@ -394,7 +405,7 @@ def _read_interrupt(interrupt: ag.Interrupt, call: ToolCall | None, agent: str) 
     message = interrupt.message or f"{agent} needs more input."
     if len(fields) > 1:
         message += f" Answer with a JSON object of {', '.join(fields)}."
-    labels = _as_dict(next(iter(fields.values())) if len(fields) == 1 else schema).get("enum")
+    labels = as_dict(next(iter(fields.values())) if len(fields) == 1 else schema).get("enum")
     choices = {"options": [{"label": as_text(label)} for label in labels]} if labels else None
     question = RemoteInterrupt.question(interrupt.id, message, choices or (interrupt.metadata or {}).get("arguments"))
     if call:
@@ -417,7 +428,7 @@ def _resume_entry(interrupt: RemoteInterrupt, answer: Answer) -> ag.ResumeEntry:
         if not answer.approved:
             return ag.ResumeEntry(interrupt_id=interrupt_id, status="cancelled")
         if len(fields := _properties(schema)) == 1:
-            payload = {name: _coerce(answer.value, _as_dict(field)) for name, field in fields.items()}
+            payload = {name: _coerce(answer.value, as_dict(field)) for name, field in fields.items()}
         else:
             payload = _coerce(answer.value, schema)
     elif schema.get("type") == "boolean":
@@ -435,11 +446,7 @@ def _coerce(value: Any, schema: dict[str, Any]) -> Any:
 
 
 def _properties(schema: dict[str, Any]) -> dict[str, Any]:
-    return _as_dict(schema.get("properties"))
-
-
-def _as_dict(value: object) -> dict[str, Any]:
-    return cast(dict[str, Any], value) if isinstance(value, dict) else {}
+    return as_dict(schema.get("properties"))
 
 
 def _read_arguments(text: str) -> dict[str, Any]:

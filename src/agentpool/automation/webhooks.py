@@ -10,11 +10,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 from urllib.parse import parse_qsl
 
 from agentpool.manifest.triggers import WebhookTriggerConfig
-from agentpool.messages import as_json, now
+from agentpool.messages import as_dict, as_json, now
 
 TIMESTAMP_TOLERANCE = 300
 """How many seconds a request's timestamp may be off."""
@@ -74,7 +74,7 @@ def parse_delivery(trigger: WebhookTriggerConfig, headers: Mapping[str, str], bo
         # Both put JSON into the field `payload`. Slack's commands are plain forms.
         inner = _parse_json(form.get("payload", ""))
         text, payload = (text, form) if inner is None else (form["payload"], inner)
-    fields = cast("dict[str, Any]", payload) if isinstance(payload, dict) else {}
+    fields = as_dict(payload)
     kind = fields.get("type")
     match trigger.signature:
         case "github":

@@ -18,6 +18,8 @@ from pydantic_ai import ToolCallPart, ToolDefinition
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
+from agentpool.messages import as_dict, as_list
+
 Schema = dict[str, Any]
 
 # Clients send schemas too, so the cache is bounded in entries and in the bytes of each.
@@ -142,7 +144,7 @@ def _safe_names(names: Iterable[str]) -> dict[str, str]:
 def _flatten(schema: Schema, root: Schema, resolved: dict[str, Schema] | None = None) -> Schema:
     """Merge the schemas that `schema` combines into one object, which requires what every alternative requires."""
     result = {key: value for key, value in schema.items() if key not in ("$ref", *_COMBINATORS, *_FORBIDDEN_AT_TOP)}
-    properties, required = dict(_as_dict(schema.get("properties"))), _str_items(schema.get("required"))
+    properties, required = dict(as_dict(schema.get("properties"))), _str_items(schema.get("required"))
     resolved = {} if resolved is None else resolved  # a memo, or nested references take exponential time
     parts = [_flatten(part, root, resolved) for part in _dict_items(schema.get("allOf"))]
     if isinstance(reference := schema.get("$ref"), str):
@@ -152,7 +154,7 @@ def _flatten(schema: Schema, root: Schema, resolved: dict[str, Schema] | None = 
         parts.insert(0, resolved[reference])
     for part in parts:
         for name, value in part["properties"].items():
-            properties[name] = _as_dict(value) | _as_dict(properties.get(name))
+            properties[name] = as_dict(value) | as_dict(properties.get(name))
         required += part.get("required", [])
         result = {key: part[key] for key in ("description", "additionalProperties") if key in part} | result
     for key in ("anyOf", "oneOf"):
@@ -162,7 +164,7 @@ def _flatten(schema: Schema, root: Schema, resolved: dict[str, Schema] | None = 
         if not (branches := [_flatten(part, root, resolved) for part in objects]):
             continue
         for name in dict.fromkeys(name for branch in branches for name in branch["properties"]):
-            values = [_as_dict(branch["properties"][name]) for branch in branches if name in branch["properties"]]
+            values = [as_dict(branch["properties"][name]) for branch in branches if name in branch["properties"]]
             forms = _distinct(form for value in values for form in _alternatives(value))
             properties.setdefault(name, forms[0] if len(forms) == 1 else {"anyOf": forms})
         requirements = [branch.get("required", []) for branch in branches]
@@ -178,15 +180,15 @@ def _flatten(schema: Schema, root: Schema, resolved: dict[str, Schema] | None = 
 
 
 def _alternatives(schema: Schema) -> list[Any]:
-    return (schema.keys() == {"anyOf"} and _as_list(schema["anyOf"])) or [schema]
+    return (schema.keys() == {"anyOf"} and as_list(schema["anyOf"])) or [schema]
 
 
 def _describe_branch(branch: Schema) -> str:
     required = branch.get("required", [])
 
     def describe(name: str) -> str:
-        value = _as_dict(branch["properties"].get(name))
-        choices = [value["const"]] if "const" in value else _as_list(value.get("enum"))
+        value = as_dict(branch["properties"].get(name))
+        choices = [value["const"]] if "const" in value else as_list(value.get("enum"))
         fixed = f"={json.dumps(choices[0])}" if len(choices) == 1 else ""
         return name + fixed + ("" if name in required else " (optional)")
 
@@ -197,18 +199,18 @@ def _normalize(schema: Schema) -> Schema:
     """Rewrite older spellings as JSON Schema 2020-12, and add the keywords that providers require."""
     result = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
     if isinstance(result.get("items"), list):
-        result["prefixItems"], result["items"] = result["items"], _as_dict(result.pop("additionalItems", None))
+        result["prefixItems"], result["items"] = result["items"], as_dict(result.pop("additionalItems", None))
     for key in result.keys() & _MAPS_OF_SCHEMAS:
-        members = _as_dict(result[key]).items()
-        result[key] = {name: _normalize(_as_dict(value)) for name, value in members if value is not False}
+        members = as_dict(result[key]).items()
+        result[key] = {name: _normalize(as_dict(value)) for name, value in members if value is not False}
     for key in result.keys() & {*_COMBINATORS, "prefixItems"}:
-        if members := [_normalize(_as_dict(value)) for value in _as_list(result[key]) if value is not False]:
+        if members := [_normalize(as_dict(value)) for value in as_list(result[key]) if value is not False]:
             result[key] = members
         else:
             del result[key]
     for key in result.keys() & _SINGLE_SCHEMAS:
         if not isinstance(result[key], bool):
-            result[key] = _normalize(_as_dict(result[key]))
+            result[key] = _normalize(as_dict(result[key]))
     _normalize_constraints(result)
     return result
 
@@ -248,7 +250,7 @@ def _is_portable_pattern(pattern: Any) -> bool:
 
 
 def _has_open_object(schema: Schema, *, is_top: bool = False) -> bool:
-    if len(_as_list(schema.get("allOf"))) > 1:
+    if len(as_list(schema.get("allOf"))) > 1:
         return True
     is_open = (is_top or "object" in _declared_types(schema)) and schema.get("additionalProperties") is not False
     has_unlisted = schema.keys() & {*_COMBINATORS, "patternProperties"} or not (is_top or schema.get("properties"))
@@ -257,7 +259,7 @@ def _has_open_object(schema: Schema, *, is_top: bool = False) -> bool:
 
 def _subschemas(schema: Schema) -> Iterator[Schema]:
     for key in _MAPS_OF_SCHEMAS:
-        yield from _dict_items([*_as_dict(schema.get(key)).values()])
+        yield from _dict_items([*as_dict(schema.get(key)).values()])
     for key in (*_COMBINATORS, "prefixItems"):
         yield from _dict_items(schema.get(key))
     yield from _dict_items([schema.get(key) for key in _SINGLE_SCHEMAS])
@@ -272,12 +274,12 @@ def _coerce(value: Any, schema: Schema, root: Schema) -> Any:
             if ("object" in types and isinstance(data, dict)) or ("array" in types and isinstance(data, list)):
                 value = cast(Any, data)
     if isinstance(value, list):
-        return [_coerce(item, _as_dict(schema.get("items")), root) for item in cast("list[Any]", value)]
+        return [_coerce(item, as_dict(schema.get("items")), root) for item in cast("list[Any]", value)]
     if not isinstance(value, dict):
         return value
     flat, result = _flatten(schema, root), Schema()
     for name, item in cast(Schema, value).items():
-        own = _as_dict(flat["properties"].get(name))
+        own = as_dict(flat["properties"].get(name))
         if item is not None or name in flat.get("required", ()) or "null" in (_allowed_types(own, root) or {"null"}):
             result[name] = _coerce(item, own, root) if own else item
     return result
@@ -318,7 +320,7 @@ def _resolve(reference: str, root: Schema) -> Schema:
     start, *steps = reference.split("/")
     found = root if start == "#" else {}
     for step in steps:
-        found = _as_dict(found.get(step.replace("~1", "/").replace("~0", "~")))
+        found = as_dict(found.get(step.replace("~1", "/").replace("~0", "~")))
     return found
 
 
@@ -330,17 +332,9 @@ def _distinct(values: Iterable[Any]) -> list[Any]:
     return list({json.dumps(value, sort_keys=True, default=str): value for value in values}.values())
 
 
-def _as_dict(value: object) -> Schema:
-    return cast(Schema, value) if isinstance(value, dict) else {}
-
-
-def _as_list(value: object) -> list[Any]:
-    return cast("list[Any]", value) if isinstance(value, list) else []
-
-
 def _dict_items(value: object) -> list[Schema]:
-    return [cast(Schema, item) for item in _as_list(value) if isinstance(item, dict)]
+    return [cast(Schema, item) for item in as_list(value) if isinstance(item, dict)]
 
 
 def _str_items(value: object) -> list[str]:
-    return [item for item in _as_list(value) if isinstance(item, str)]
+    return [item for item in as_list(value) if isinstance(item, str)]

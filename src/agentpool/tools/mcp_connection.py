@@ -28,7 +28,7 @@ from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
-from agentpool.messages import File, as_text, parse_if_json
+from agentpool.messages import File, as_dict, as_list, as_text, parse_if_json
 from agentpool.network import connection_problem, status_problem
 from agentpool.tools.mcp_calls import HeldCallLost, McpCalls
 from agentpool.tools.mcp_dialog import InputRound, SignInNeeded
@@ -440,7 +440,7 @@ async def _repair_result(message: MCPMessage[Any], call_next: SendNext) -> dict[
 
 def _repair_tool(listed: object) -> dict[str, Any] | None:
     """Keeps only the fields that are used, so that a flaw in another field does no harm."""
-    fields = _as_dict(listed)
+    fields = as_dict(listed)
     if not (name := fields.get("name")) or not isinstance(name, str):
         logger.warning("An MCP server lists a tool without a name, which cannot be called: %.200r", listed)
         return None
@@ -448,20 +448,20 @@ def _repair_tool(listed: object) -> dict[str, Any] | None:
     return {
         "name": name,
         "description": description if isinstance(description, str) else None,
-        "inputSchema": _repair_schema(_as_dict(parse_if_json(fields.get("inputSchema")))),
-        "annotations": {"destructiveHint": bool(_as_dict(fields.get("annotations")).get("destructiveHint"))},
+        "inputSchema": _repair_schema(as_dict(parse_if_json(fields.get("inputSchema")))),
+        "annotations": {"destructiveHint": bool(as_dict(fields.get("annotations")).get("destructiveHint"))},
     }
 
 
 def _repair_schema(given: dict[str, Any]) -> dict[str, Any]:
     schema = given | {"type": "object"}  # arguments are always sent as an object
     if "properties" in given or not given:
-        properties = _as_dict(given.get("properties")).items()
+        properties = as_dict(given.get("properties")).items()
         schema["properties"] = {
-            name: shape if isinstance(shape, bool) else _as_dict(shape) for name, shape in properties
+            name: shape if isinstance(shape, bool) else as_dict(shape) for name, shape in properties
         }
     if "required" in given:
-        schema["required"] = [name for name in _as_list(given["required"]) if isinstance(name, str)]
+        schema["required"] = [name for name in as_list(given["required"]) if isinstance(name, str)]
     if not isinstance(given.get("$schema", ""), str):
         del schema["$schema"]
     return schema
@@ -470,7 +470,7 @@ def _repair_schema(given: dict[str, Any]) -> dict[str, Any]:
 def _repair_call_result(result: dict[str, Any]) -> dict[str, Any]:
     """Appends structured content as a text block, unless a block repeats it or there are no other blocks."""
     content, data = result.get("content") or None, result.get("structuredContent")
-    blocks = [] if content is None else [_repair_block(block) for block in _as_list(content) or [content]]
+    blocks = [] if content is None else [_repair_block(block) for block in as_list(content) or [content]]
     if not blocks and isinstance(data, dict) and not result.get("isError"):
         return result | {"content": []}
     texts = [block["text"] for block in blocks if block.get("type") == "text"]
@@ -489,15 +489,7 @@ def _repair_block(block: object) -> dict[str, Any]:
 
 def _texts_repeat(texts: list[str], data: object) -> bool:
     """Servers' SDKs put a value that is not an object under `result`, and write one text for each item of a list."""
-    if _as_dict(data).keys() == {"result"} and _texts_repeat(texts, _as_dict(data)["result"]):
+    if as_dict(data).keys() == {"result"} and _texts_repeat(texts, as_dict(data)["result"]):
         return True
     values = [parse_if_json(text) for text in texts]
     return data in texts or data in values or (bool(texts) and data in (texts, values))
-
-
-def _as_dict(value: object) -> dict[str, Any]:
-    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
-
-
-def _as_list(value: object) -> list[object]:
-    return cast("list[object]", value) if isinstance(value, list) else []

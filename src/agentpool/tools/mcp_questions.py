@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import anyio
 from pydantic_ai.exceptions import ToolFailed
 
-from agentpool.messages import as_text, parse_if_json
+from agentpool.messages import as_dict, as_list, as_text, parse_if_json
 from agentpool.tools.mcp_dialog import InputNeeded, InputRound, UserDialog
 
 MAX_ROUNDS = 20
@@ -63,12 +63,12 @@ class _Elicitation:
         lead = f"The server {self.server} says: {request['message'][:MAX_QUESTION_LENGTH]}"
         if request.get("mode") == "url":
             return self._visit(lead, request["url"])
-        schema = _as_dict(request.get("requestedSchema"))
-        if not (fields := _as_dict(schema.get("properties"))):
+        schema = as_dict(request.get("requestedSchema"))
+        if not (fields := as_dict(schema.get("properties"))):
             return {"action": "accept", "content": {}} if self._confirm(lead, "Yes") else _DECLINE
         content: Json = {}
         for index, (name, shape) in enumerate(fields.items()):
-            field = _Field(name, _as_dict(shape), is_required=name in _as_list(schema.get("required")))
+            field = _Field(name, as_dict(shape), is_required=name in as_list(schema.get("required")))
             with suppress(_Skipped):
                 if (value := self._fill(f"{self.key}.{index}", lead, field)) is None:
                     return _DECLINE
@@ -124,9 +124,9 @@ class _Field:
         """The values by their labels."""
         if self.schema.get("type") == "boolean":
             return {"Yes": True, "No": False}
-        shape = _as_dict(self.schema.get("items")) if self.is_list else self.schema
-        titled = (_as_dict(each) for each in _as_list(shape.get("oneOf") or shape.get("anyOf")))
-        values, names = _as_list(shape.get("enum")), _as_list(shape.get("enumNames"))
+        shape = as_dict(self.schema.get("items")) if self.is_list else self.schema
+        titled = (as_dict(each) for each in as_list(shape.get("oneOf") or shape.get("anyOf")))
+        values, names = as_list(shape.get("enum")), as_list(shape.get("enumNames"))
         choices = {as_text(each.get("title", each["const"])): each["const"] for each in titled if "const" in each}
         return choices | dict(zip(map(as_text, names if len(names) == len(values) else values), values, strict=True))
 
@@ -165,11 +165,3 @@ class _Field:
 
 def _options(labels: list[str]) -> list[Json]:
     return [{"label": label, "description": ""} for label in labels]
-
-
-def _as_dict(value: object) -> Json:
-    return cast("Json", value) if isinstance(value, dict) else {}
-
-
-def _as_list(value: object) -> list[Any]:
-    return cast("list[Any]", value) if isinstance(value, list) else []

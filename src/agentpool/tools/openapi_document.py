@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import httpx2
 import yaml
@@ -16,6 +16,7 @@ import yaml
 from agentpool.manifest.document import read_text_file
 from agentpool.manifest.tools import OpenApiConfig, is_url
 from agentpool.manifest.values import closest_match
+from agentpool.messages import as_dict
 from agentpool.network import connection_problem
 from agentpool.tools.functions import ToolSetupError
 from agentpool.tools.openapi_client import TokenRequestFailed, auth_for
@@ -70,7 +71,7 @@ def read_document(config: OpenApiConfig, folder: Path) -> dict[str, Any]:
         document = json.loads(text if text.lstrip().startswith("{") else json.dumps(yaml.load(text, _Yaml12Loader)))
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise ToolSetupError(f"cannot read the OpenAPI document: {' '.join(str(error).split())}") from error
-    if not str(_as_dict(document).get("openapi")).startswith("3."):
+    if not str(as_dict(document).get("openapi")).startswith("3."):
         raise ToolSetupError("`spec` must be an OpenAPI 3 document, which has `openapi: 3.x.y`; convert Swagger 2")
     return document
 
@@ -96,10 +97,10 @@ def _has_credentials(config: OpenApiConfig) -> bool:
 
 
 def all_operations(document: dict[str, Any]) -> list[ApiOperation]:
-    items = {path: _as_dict(item) for path, item in _as_dict(document.get("paths")).items() if path.startswith("/")}
+    items = {path: as_dict(item) for path, item in as_dict(document.get("paths")).items() if path.startswith("/")}
     if referring := next((path for path, item in items.items() if "$ref" in item), None):
         raise ToolSetupError(f"the path {referring} is a $ref; bundle the document so that it is written in place")
-    return [ApiOperation(m, path, _as_dict(item[m])) for path, item in items.items() for m in _METHODS if m in item]
+    return [ApiOperation(m, path, as_dict(item[m])) for path, item in items.items() for m in _METHODS if m in item]
 
 
 def choose_operations(document: dict[str, Any], config: OpenApiConfig) -> list[ApiOperation]:
@@ -137,7 +138,7 @@ def _server_url(document: dict[str, Any], operation: ApiOperation, config: OpenA
     servers = operation.fields.get("servers") or document["paths"][operation.path].get("servers")
     server = (servers or document.get("servers") or [{"url": "/"}])[0]
     address: str = server["url"]
-    for name, variable in _as_dict(server.get("variables")).items():
+    for name, variable in as_dict(server.get("variables")).items():
         address = address.replace(f"{{{name}}}", variable["default"])
     try:
         spec_url = httpx2.URL(config.spec) if is_url(config.spec) else None
@@ -149,7 +150,3 @@ def _server_url(document: dict[str, Any], operation: ApiOperation, config: OpenA
     if spec_url and url.origin != spec_url.origin:  # the document must not redirect the credentials
         raise ToolSetupError(f"the document points to another server, {url}; set `base_url` to confirm it")
     return url
-
-
-def _as_dict(value: object) -> dict[str, Any]:
-    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}

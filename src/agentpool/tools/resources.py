@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol
 from urllib.parse import quote, unquote
 
 import yaml
@@ -19,7 +19,7 @@ from agentpool.decoding import lines_of
 from agentpool.environment.files import read_text
 from agentpool.environment.folders import SessionFolder, is_folder
 from agentpool.errors import AgentPoolError, Forbidden, InvalidRequest, NotFound, Unavailable
-from agentpool.messages import File
+from agentpool.messages import File, as_dict
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ def _load_skill(file: Path, manifest_folder: Path) -> Skill:
         front_matter = parts and yaml.load(parts[1], yaml.BaseLoader)  # every value stays text
     except (yaml.YAMLError, RecursionError):
         raise InvalidRequest("Its front matter is not YAML. Put a value in quotes if it holds ': '.") from None
-    fields = cast("dict[str, Any]", front_matter) if isinstance(front_matter, dict) else {}
+    fields = as_dict(front_matter)
     name, description = fields.get("name") or file.parent.name, fields.get("description")
     if not (parts and description and isinstance(name, str) and isinstance(description, str)):
         raise InvalidRequest(f"{SKILL_FILE} must begin with a `description:` between two lines of `---`.")
