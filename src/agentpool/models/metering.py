@@ -23,7 +23,7 @@ from agentpool.models.lowlevel.stream_tap import current_tap
 from agentpool.models.lowlevel.wrappers import LightWrapperModel
 from agentpool.models.message_conversion import stored_usage
 from agentpool.models.prices import ModelPricing, RequestSize
-from agentpool.models.request_recorder import Attempt, current_recorder
+from agentpool.models.request_recorder import ProviderAttempt, current_recorder
 from agentpool.spend.meter import current_meter, unpriced_error
 
 _FREE = PriceConfig(input=Decimal(0), output=Decimal(0))
@@ -98,7 +98,7 @@ class MeteredModel(LightWrapperModel):
                 self._highest_overrun = max(self._highest_overrun, usage.cost or 0)
             meter.record(self.model_name, usage, reservation, is_estimate=is_estimate)
             if recorder := current_recorder.get():
-                attempt = Attempt(
+                attempt = ProviderAttempt(
                     model=self.model_name,
                     messages=tuple(messages),
                     settings={**(self.settings or {}), **(settings or {})},

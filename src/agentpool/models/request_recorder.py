@@ -29,7 +29,7 @@ current_recorder: ContextVar[RequestRecorder | None] = ContextVar("current_recor
 
 
 @dataclass(slots=True, kw_only=True)
-class Attempt:
+class ProviderAttempt:
     """One exchange with a provider. `response` is as much as had arrived."""
 
     model: str
@@ -76,7 +76,7 @@ class RequestRecorder:
         self._secrets = secrets
         self._is_open = True
         self._failures = 0
-        self._answered: Attempt | None = None
+        self._answered: ProviderAttempt | None = None
         """Held until it is known which message its response becomes."""
         self._written: set[tuple[str, str]] = set()
         self._contents: dict[tuple[str, str], str] = {}
@@ -91,7 +91,7 @@ class RequestRecorder:
         self._is_open = False
         del self._transcript, self._stored
 
-    def add(self, attempt: Attempt) -> None:
+    def add(self, attempt: ProviderAttempt) -> None:
         if not self._is_open:
             return
         self.finish_request(None)
@@ -111,7 +111,7 @@ class RequestRecorder:
         if attempt:
             self._store(attempt, message)
 
-    def _store(self, attempt: Attempt, message: Message | None) -> None:
+    def _store(self, attempt: ProviderAttempt, message: Message | None) -> None:
         if self._log.closed:
             return
         error, parameters = attempt.error, attempt.parameters
@@ -192,7 +192,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _instructions(attempt: Attempt) -> str:
+def _instructions(attempt: ProviderAttempt) -> str:
     parts = attempt.parameters.instruction_parts or ()
     return "\n\n".join(part.content for part in parts)
 
@@ -207,7 +207,7 @@ def _tools(parameters: ModelRequestParameters) -> list[tuple[str, str | None, An
     return tools
 
 
-def _settings(attempt: Attempt) -> dict[str, Any]:
+def _settings(attempt: ProviderAttempt) -> dict[str, Any]:
     """Text in extra headers and in an extra body may be a credential, whatever its name."""
     return {
         name: map_strings(json.loads(encoded(value)), lambda _: REDACTED) if name.startswith("extra_") else value

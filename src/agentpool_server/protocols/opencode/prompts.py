@@ -56,7 +56,7 @@ class FilePart(OpenCodeModel):
 Part = Annotated[TextPart | FilePart, Field(discriminator="type")]
 
 
-class OutputFormat(OpenCodeModel):
+class PromptFormat(OpenCodeModel):
     type: Literal["text", "json_schema"]
     json_schema: OutputSchema | None = Field(default=None, alias="schema")
 
@@ -76,7 +76,7 @@ class PromptBody(MessageBody):
     parts: list[Part]
     model: ModelChoice | None = None
     system: str | None = None
-    format: OutputFormat | None = None
+    format: PromptFormat | None = None
     no_reply: bool = False
     tools: dict[str, bool] | None = None
     delivery: Literal["queue", "steer"] = "queue"
