@@ -1,10 +1,11 @@
-"""Time limits that hold even if the user's code catches its cancellation and goes on."""
+"""Ending tasks: background loops, and time limits that hold even if the user's code catches its cancellation."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import anyio
@@ -24,6 +25,18 @@ abandoned_tasks: set[asyncio.Task[Any]] = set()
 
 class Overdue(Exception):
     """The work passed its time limit, and was cancelled."""
+
+
+@asynccontextmanager
+async def in_background(*loops: Coroutine[Any, Any, None]) -> AsyncGenerator[None]:
+    """Run each loop in a task while inside this block. Leaving it cancels the tasks and waits for them."""
+    tasks = [asyncio.create_task(loop) for loop in loops]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 def abandon(task: asyncio.Task[Any], name: str) -> None:

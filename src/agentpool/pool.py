@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar, overload
 from agentpool.adapters.python import as_node
 from agentpool.build.extensions import import_sign_in
 from agentpool.build.snapshots import PoolSnapshot, PoolSnapshots
+from agentpool.cancellation import in_background
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem, Unavailable
 from agentpool.interrupts import Answer
 from agentpool.knowledge.bases import KnowledgeBases
@@ -245,7 +246,7 @@ class AgentPool:
             self._host.knowledge.start_indexing(self._runner.process_id, self._host.reservations)
             stack.push_async_callback(lambda: self._host.knowledge.stop_indexing())
             await stack.enter_async_context(self.service.stored_agents.following())
-            stack.callback(asyncio.create_task(self.service.connected_accounts.clean_up()).cancel)
+            await stack.enter_async_context(in_background(self.service.connected_accounts.clean_up()))
             self._stack, self._is_open = stack.pop_all(), True
         if self.manifest.approvals.notify:
             await self.deliver_notices()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import secrets
 from collections.abc import Generator
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
+from agentpool.automation.polling import poll_forever
 from agentpool.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.nodes.node import HostLookup
@@ -138,14 +138,14 @@ class ConnectedAccountService:
 
     async def clean_up(self) -> None:
         """Revoke and delete the tokens of sign-ins that were never confirmed, until cancelled."""
-        while True:
-            await asyncio.sleep(CLEANUP_INTERVAL)
-            try:
-                if self._host().mcp_servers.has_oauth:
-                    for account in await self._database.read(connected_accounts.expired):
-                        await self._delete_expired(account)
-            except Exception as error:  # the next round tries again
-                logger.warning("Cannot delete expired sign-ins: %s", error, exc_info=not isinstance(error, Unavailable))
+
+        async def poll() -> float:
+            if self._host().mcp_servers.has_oauth:
+                for account in await self._database.read(connected_accounts.expired):
+                    await self._delete_expired(account)
+            return CLEANUP_INTERVAL
+
+        await poll_forever("delete expired sign-ins", poll)
 
     async def _delete_expired(self, account: AccountRecord) -> None:
         """An issuer may revoke all of a person's tokens for a client at once, and so end the connected account too."""

@@ -16,6 +16,7 @@ from agentpool.automation.definitions import check_author, check_definition, loa
 from agentpool.automation.firings import clear_target, is_paused
 from agentpool.automation.polling import poll_forever
 from agentpool.automation.targets import TargetKey, TriggerTarget
+from agentpool.cancellation import in_background
 from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.ids import stable_id
 from agentpool.manifest.stored_agents import AgentDefinition, AgentStatus
@@ -91,12 +92,8 @@ class StoredAgentService:
             return REFRESH_INTERVAL
 
         self._database.on_change = on_change
-        task = asyncio.create_task(poll_forever("read the stored agents", poll, changed))
-        try:
+        async with in_background(poll_forever("read the stored agents", poll, changed)):
             yield
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
 
     async def get(self, caller: Caller, name: str) -> SavedAgent:
         return _without_secrets(await self._owned_record(caller, name))

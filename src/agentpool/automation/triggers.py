@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import secrets
 from collections.abc import AsyncGenerator, Mapping
@@ -20,6 +19,7 @@ from agentpool.automation.outbox import Outbox
 from agentpool.automation.scheduler import TriggerScheduler, end_pause, tick_event
 from agentpool.automation.targets import TriggerTarget, all_targets, credential_problem
 from agentpool.automation.webhooks import WebhookChallenge, parse_delivery, verify_signature
+from agentpool.cancellation import in_background
 from agentpool.errors import Conflict, Failure, Forbidden, InvalidRequest, NotFound
 from agentpool.manifest.triggers import AlertConfig, TriggerConfig
 from agentpool.messages import Usage, now
@@ -121,13 +121,8 @@ class TriggerService:
     async def running(self) -> AsyncGenerator[None]:
         """Fire triggers and check alerts while inside this block. Only a network daemon enters it."""
         scheduler = TriggerScheduler(self._database, self._hosts, self._firings)
-        tasks = [asyncio.create_task(scheduler.serve()), asyncio.create_task(self._firings.serve())]
-        try:
+        async with in_background(scheduler.serve(), self._firings.serve()):
             yield
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
 
     async def fire(
         self, caller: Caller, name: str, *, trigger: str | None = None, input: Any = None, key: str | None = None
