@@ -35,6 +35,10 @@ class ForkServer:
         self._lock = threading.Lock()
         self._socket = None
 
+    def preload(self, *modules):
+        """Import these too. It has no effect after the first command."""
+        self._command += modules
+
     def start(self, args, *, env, cwd, stdin, stdout, stderr):
         """The three streams are file descriptors, which stay the caller's to close."""
         request = json.dumps({"args": args, "env": env, "cwd": os.fspath(cwd or os.curdir)})
@@ -140,7 +144,7 @@ def _import_everything():
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             if not any(part in module.name for part in LEFT_OUT):
                 importlib.import_module(module.name)
-    for library in LIBRARIES:
+    for library in (*LIBRARIES, *sys.argv[2:]):
         importlib.import_module(library)
     # The first manifest builds the validators.
     importlib.import_module("agentpool.manifest").parse_manifest({"agents": {"a": {"model": "scripted"}}}, Path.cwd())

@@ -127,6 +127,9 @@ class Upstream:
         self._server.shutdown()
         self._server.server_close()
 
+    def step_for(self, request):
+        return request.step()
+
     def requests_for(self, prompt):
         """The requests whose last user message contains `prompt`, oldest first."""
         return [request for request in self.requests if prompt in request.prompt]
@@ -206,7 +209,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(404, f"nothing is served at {self.path}")
         self.asked = Request(body, {name.lower(): value for name, value in self.headers.items()})
         self.server.upstream.requests.append(self.asked)
-        step = self.asked.step()
+        step = self.server.upstream.step_for(self.asked)
         if fault := _fault_in(self.asked.messages):
             return self._refuse(400, fault)
         if isinstance(step, HttpError):
