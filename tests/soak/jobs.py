@@ -65,7 +65,7 @@ def plan_job(chance, name, user):
     if kind == "agent":
         job.steering = {f"{name} note-{n}": chance.uniform(0, 2) for n in range(chance.choice([0, 1, 1, 2]))}
     if chance.random() < 0.1:
-        job.provider_fault = chance.choice(["refusal", "cut"])
+        job.provider_fault = chance.choice(["error", "cut"])
     return job
 
 

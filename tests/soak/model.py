@@ -29,7 +29,7 @@ class SoakModel(Upstream):
                 return Hold("Paying.", Calls(*calls))
         is_last = request.model == list(job.rounds)[-1]
         if job.provider_fault and is_last:
-            return HttpError(400) if job.provider_fault == "refusal" else Cut(f"{job.name} half")
+            return HttpError(500) if job.provider_fault == "error" else Cut(f"{job.name} half")
         told = [word for line in said if line.split()[0] == job.name for word in line.split()[1:]]
         paid = [f"{order.name}={results[order.name]}" for orders in job.rounds[request.model] for order in orders]
         rest = "".join(f" {word}" for word in (*told, *paid))

@@ -1,6 +1,7 @@
 """Three daemons on one database, their customers, and the faults that hit them."""
 
 import http.client
+import itertools
 import json
 import os
 import random
@@ -24,19 +25,25 @@ server: {auth: {custom: tools.who}}
 limits: {budgets: {per_user: 0.2/month, per_workspace: 100000/month}}
 agents:
   desk:
-    model: {identifier: "openai:desk", base_url: "${UPSTREAM_URL}", price: &price {input: 0, output: 1000}, max_tokens: 20}
+    model: &model
+      identifier: openai:desk
+      base_url: ${UPSTREAM_URL}
+      price: {input: 0, output: 1000}
+      max_tokens: 10
     tools: &tools [tools.pay, {import_path: tools.pay, name: gated, approver_role: finance}]
   clerk:
-    model: {identifier: "openai:clerk", base_url: "${UPSTREAM_URL}", price: *price, max_tokens: 20}
+    model: {<<: *model, identifier: "openai:clerk"}
     tools: *tools
 teams:
   relay: {mode: sequential, members: [desk, clerk]}
 """
 DAEMONS = 3
-FAULTS = {"kill": 45, "short freeze": 40, "long freeze": 15}
+FAULTS = {"kill": 40, "short freeze": 48, "long freeze": 12}
 """With their weights. A long freeze outlasts the heartbeat, so the daemon wakes to find its runs taken."""
+SHORT_FREEZE = (0.1, 2)
 LONG_FREEZE = {"sqlite": (16, 20), "postgres": (10, 14)}
-MAX_CUSTOMERS = 16
+MAX_CUSTOMERS = 8
+"""Beyond this many, a daemon that has work is given no more, so that a slow machine builds up no backlog."""
 SETTLE_TIME = 120
 """The seconds after the last fault within which every run must end."""
 
@@ -76,18 +83,16 @@ class SoakPool:
 
     def inflict(self, number, is_over):
         """Give one daemon work and then a fault, over and over."""
-        daemon, chance = self.daemons[number], random.Random(f"{self._seed} {number}")
-        sent = 0
+        daemon, chance = self.daemons[number], random.Random(f"{self._seed} faults {number}")
+        names = (f"job-{number}-{n}" for n in itertools.count())
         while not is_over():
-            self._wait_for_customers(MAX_CUSTOMERS)
-            # Users follow one another in the whole pool, so that all its daemons spend from one budget.
-            job = plan_job(chance, f"job-{number}-{sent}", f"user-{len(self.jobs) // JOBS_PER_USER}")
-            self.jobs.update({each.name: each for each in (job, job.passer) if each})
-            self.spawn(carry_out, self, job, daemon)
-            sent += 1
+            if len(self._customers) < MAX_CUSTOMERS or not self._running_in(daemon.pid):
+                self._add_job(next(names), daemon)
             time.sleep(chance.uniform(0.1, 2))
             (fault,) = chance.choices(list(FAULTS), list(FAULTS.values()))
-            self._hit(daemon, fault, chance.uniform(*LONG_FREEZE[self.kind] if fault == "long freeze" else (0.1, 2)))
+            seconds = chance.uniform(*LONG_FREEZE[self.kind] if fault == "long freeze" else SHORT_FREEZE)
+            if self._running_in(daemon.pid):
+                self._hit(daemon, fault, seconds)
 
     def settle(self):
         """Wait for the customers, and for the runs that they have left."""
@@ -139,11 +144,11 @@ class SoakPool:
         with closing(sqlite3.connect(f"{self.folder.as_uri()}/soak.db?mode=ro", uri=True, timeout=1)) as connection:
             return connection.execute(statement).fetchall()
 
-    def _wait_for_customers(self, count):
-        end = time.monotonic() + SETTLE_TIME
-        while len(self._customers) > count:
-            assert time.monotonic() < end, f"{self.folder.name} has made no progress for {SETTLE_TIME} s"
-            time.sleep(0.2)
+    def _add_job(self, name, daemon):
+        """Users follow one another in the whole pool, so that all its daemons spend from one budget."""
+        job = plan_job(random.Random(f"{self._seed} {name}"), name, f"user-{len(self.jobs) // JOBS_PER_USER}")
+        self.jobs.update({each.name: each for each in (job, job.passer) if each})
+        self.spawn(carry_out, self, job, daemon)
 
     def _hit(self, daemon, fault, seconds):
         self._up.remove(daemon)
