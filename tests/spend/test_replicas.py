@@ -9,6 +9,7 @@ import pytest
 
 from tests.spend.pools import CENT, manifest, model
 from tests.support.daemon import DEADLINE, wait_until
+from tests.support.postgres import query
 from tests.support.replicas import replicas_for
 from tests.support.upstream import Hold, script
 
@@ -44,3 +45,16 @@ def test_a_crash_gives_the_reservation_back(start_daemon, store, upstream):
         wait_until(lambda: http.get(f"runs/{run['run_id']}").json()["status"] == "completed")
         [status] = http.get("budgets").json()["items"]
     assert (status["spent"], status["reserved"]) == (CENT, 0)
+
+
+def test_a_crash_leaves_no_reservation_in_a_budget_that_never_fills(start_daemon, postgres, upstream):
+    db = postgres.new_database()
+    daemon = start_daemon(json.dumps(manifest({"per_user": "1000/day"})), "--db", db, "--protocol", "rest")
+    body = {"input": script(hold := Hold()), "wait": False}
+    httpx2.post(f"{daemon.url}/api/v1/agents/desk/invoke", json=body, timeout=DEADLINE).raise_for_status()
+    wait_until(lambda: upstream.is_holding(hold))
+    assert query(db, "SELECT id FROM reservations")
+    daemon.kill()
+    upstream.release(hold)
+    daemon.restart()
+    wait_until(lambda: not query(db, "SELECT id FROM reservations"))

@@ -22,7 +22,7 @@ from agentpool.runs.execution import SHUT_DOWN, ConnectionResources, RunExecutio
 from agentpool.runs.limits import RunCapacity, StartPacer
 from agentpool.runs.segments import EVENT_RETENTION
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import audit, interrupts, logs, processes, runs, sessions
+from agentpool.store import audit, balances, interrupts, logs, processes, runs, sessions
 from agentpool.store.database import Database
 from agentpool.store.journal import replaced_breakpoints
 
@@ -326,6 +326,7 @@ def _orphaned_and_overdue(connection: Connection, process_id: str) -> tuple[list
 def _prune(connection: Connection) -> int:
     """Returns the size of the larger batch that was deleted, which shows whether more is left."""
     processes.prune(connection)
+    balances.prune(connection)
     return max(
         logs.prune(connection, now() - EVENT_RETENTION),
         logs.prune_checkpoints(connection, now() - CHECKPOINT_RETENTION),

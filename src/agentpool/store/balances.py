@@ -140,6 +140,13 @@ def release(connection: Connection, reservation_id: str) -> None:
     _DELETE.execute(connection, [{"id": reservation_id}])
 
 
+def prune(connection: Connection) -> None:
+    """Delete the reservations of dead processes. `reserve` does that only in a budget that is full."""
+    owners = set(connection.scalars(select(reservations.c.process_id).distinct()))
+    if dead := owners - processes.live_ids(connection):
+        connection.execute(reservations.delete().where(reservations.c.process_id.in_(dead)))
+
+
 def spent_by_name(connection: Connection, workspace: str, scope: BudgetScope, since: datetime) -> dict[str, int]:
     """What each key, user or workspace has spent since a midnight."""
     rows = matching(daily_spend, workspace=workspace, scope=scope), daily_spend.c.day >= day_number(since)
