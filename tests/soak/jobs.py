@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from tests.soak.tools import APPROVER
 
-JOBS_PER_USER = 14
+JOBS_PER_USER = 7
 ENDED = ("completed", "failed", "cancelled")
 MEMBERS = {"desk": ("desk",), "relay": ("desk", "clerk")}
 

@@ -22,7 +22,7 @@ from tests.support.postgres import query
 
 MANIFEST = """
 server: {auth: {custom: tools.who}}
-limits: {budgets: {per_user: 0.2/month, per_workspace: 100000/month}}
+limits: {budgets: {per_user: 0.1/month, per_workspace: 100000/month}}
 agents:
   desk:
     model: &model
@@ -42,7 +42,7 @@ FAULTS = {"kill": 40, "short freeze": 48, "long freeze": 12}
 """With their weights. A long freeze outlasts the heartbeat, so the daemon wakes to find its runs taken."""
 SHORT_FREEZE = (0.1, 2)
 LONG_FREEZE = {"sqlite": (16, 20), "postgres": (10, 14)}
-MAX_CUSTOMERS = 8
+MAX_CUSTOMERS = 10
 """Beyond this many, a daemon that has work is given no more, so that a slow machine builds up no backlog."""
 SETTLE_TIME = 120
 """The seconds after the last fault within which every run must end."""
@@ -169,7 +169,7 @@ class SoakPool:
         self._up.add(daemon)
 
     def _restart(self, daemon):
-        """A daemon refuses to start on a SQLite file that a frozen one has locked. A supervisor would try again."""
+        """A daemon does not start while a frozen one holds a lock that it needs. A supervisor would try again."""
         for _ in range(10):
             with suppress(AssertionError):
                 return daemon.restart()

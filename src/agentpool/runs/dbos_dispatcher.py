@@ -83,7 +83,8 @@ class DbosDispatcher(Dispatcher):
         except FAILURES as error:
             raise Unavailable(f"The database failed: {reason_of(error)}.") from error
         if due := [run.id for run in orphans if run.process_id or run.id not in offered]:
-            await self._database.write(self._offer_orphans, due)
+            # A write for each, so that a session which is locked delays no other.
+            await asyncio.gather(*(self._database.write(self._offer_orphan, run_id) for run_id in due))
             self.wake()
             self._poll_queue()
 
@@ -135,7 +136,7 @@ class DbosDispatcher(Dispatcher):
             while self._is_full and (left := give_up_at - self._loop.time()) > 0:
                 await asyncio.wait(self._tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)
             if self.draining or self._is_full:
-                await self._database.write(self._offer_orphans, [run_id])
+                await self._database.write(self._offer_orphan, run_id)
             elif run := await self._database.write(_adopt, run_id, self.process_id):
                 if not self.draining:  # a drain that began meanwhile would not know of the run
                     await self._claim(run)
@@ -153,14 +154,13 @@ class DbosDispatcher(Dispatcher):
                 runs.update(connection, run.id, process_id=None)
                 self._offer(connection, run)
 
-    def _offer_orphans(self, connection: Connection, run_ids: Sequence[str]) -> None:
-        for run_id in run_ids:
-            before = runs.by_id(connection, run_id)
-            transitions.recover(connection, run_id, None)
-            if (run := runs.by_id(connection, run_id)) and run.status == "queued" and run.process_id is None:
-                self._offer(connection, run)
-            if before and before.process_id:  # the owner may still be alive, and must learn that it lost the run
-                announce(connection, before.session_id)
+    def _offer_orphan(self, connection: Connection, run_id: str) -> None:
+        before = runs.by_id(connection, run_id)
+        transitions.recover(connection, run_id, None)
+        if (run := runs.by_id(connection, run_id)) and run.status == "queued" and run.process_id is None:
+            self._offer(connection, run)
+        if before and before.process_id:  # the owner may still be alive, and must learn that it lost the run
+            announce(connection, before.session_id)
 
     def _offer(self, connection: Connection, run: Run) -> None:
         assert self._queue is not None

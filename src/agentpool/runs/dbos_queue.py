@@ -18,15 +18,22 @@ VERSION = "1"
 """DBOS ties work to a version. Change it only with the workflow's arguments, so releases can take each other's runs."""
 WORKER_CONCURRENCY = 8
 PRUNE_BATCH = 1000
+CLOSE_TIMEOUT = 4
+"""The seconds that entries which are being taken get at shutdown. DBOS logs a traceback for one that ends later."""
 
 _on_offer: Callable[[str], None] | None = None
+_taking: list[str] = []
 
 
 @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=5, serialization_type=WorkflowSerializationFormat.PORTABLE)
 def _take(run_id: str) -> None:
     # Not async, or DBOS would replace the event loop's executor. Not a step, since repeating it is harmless.
-    if _on_offer is not None:
-        _on_offer(run_id)
+    _taking.append(run_id)
+    try:
+        if _on_offer is not None:
+            _on_offer(run_id)
+    finally:
+        _taking.remove(run_id)
 
 
 def is_in_use() -> bool:
@@ -70,7 +77,7 @@ class RunQueue:
     def close(self) -> None:
         """Take no more entries. `put` still works."""
         global _on_offer
-        DBOS.destroy()
+        DBOS.destroy(workflow_completion_timeout_sec=CLOSE_TIMEOUT if _taking else 0)  # any wait takes a second
         self._client.destroy()
         _on_offer = None
 

@@ -135,18 +135,26 @@ class Dispatcher:
                         await asyncio.sleep(DRAIN_POLL)
         self._stopped = True
         self._database.waits_for_server = False
+        await self._stop_executions()
         with contextlib.suppress(Unavailable):
             for run in await self._database.read(runs.queued_in_process, self.process_id):
                 if not run.detached:
                     await self._database.write(transitions.fail, run, SHUT_DOWN)
-        for execution in list(self._executions.values()):
+        await self._stop_executions()  # those whose claims were still being written
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=STOP_TIMEOUT)
+        self._bus.close()
+
+    async def _stop_executions(self) -> None:
+        """Stop them all at once. Writes no longer wait for the database, so a run that went on could fail on one."""
+
+        async def stop(execution: RunExecution) -> None:
             if execution.run.detached:
                 with contextlib.suppress(Unavailable):
                     await execution.requeue()
             execution.stop("shutdown")
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=STOP_TIMEOUT)
-        self._bus.close()
+
+        await asyncio.gather(*map(stop, self._executions.values()))
 
     async def _has_work(self) -> bool:
         """Whether a run is active here, or a bound run is queued here behind a run that is active elsewhere."""
@@ -266,13 +274,17 @@ class RunMaintenance:
     async def serve(self) -> None:
         while True:
             await asyncio.sleep(MAINTENANCE_INTERVAL)
-            try:
-                await self.run_once()
-            except Exception as error:  # if this loop ended, no run would be recovered or expire again
-                if not self._database.is_unreachable:
-                    logger.error("Maintenance failed: %s", error, exc_info=not isinstance(error, Unavailable))
+            await self.run_once()
 
     async def run_once(self) -> None:
+        """A failure is only logged. It must neither end the loop, nor keep a daemon from starting."""
+        try:
+            await self._maintain()
+        except Exception as error:
+            if not self._database.is_unreachable:
+                logger.error("Maintenance failed: %s", error, exc_info=not isinstance(error, Unavailable))
+
+    async def _maintain(self) -> None:
         if self._database.is_unreachable or now() - self._last_started > processes.DEAD_AFTER / 2:
             # The database is unreachable, or this process was suspended, as on a laptop that slept. Other processes
             # may have missed their heartbeats for the same reason, so they get time to send one.
