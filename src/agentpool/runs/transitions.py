@@ -309,7 +309,7 @@ def _reject_waiting_runs(connection: Connection, session: Session, caller: Calle
     reason, unfinished = "The user sent another message instead.", list[Run]()
     for run in runs.unfinished_in_session(connection, session.id):
         asked = interrupts.open_in_run(connection, run.id) if run.status == "waiting" else ()
-        own = [interrupt for interrupt in asked if interrupt.is_for(caller)]
+        own = [interrupt for interrupt in asked if interrupt.is_for(_as_answerer(connection, caller, interrupt))]
         if own and len(own) == len(asked):
             _end(connection, run, None, "rejected", reason, caller)
             continue

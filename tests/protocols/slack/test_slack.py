@@ -172,6 +172,9 @@ async def test_a_sessions_owner_cannot_answer_for_a_participant_from_another_cli
         [asked] = (await RunFollower(runs, run).follow()).interrupts
         with pytest.raises(Forbidden, match="waits for bob"):
             await runs.answer(ann, {asked.id: Answer(approved=True, arguments={"order_id": 1})})
+        writing = RunRequest(node="desk", messages=(Message.user("Hello"),), caller=ann, session=session.id)
+        await RunFollower(runs, await runs.submit(writing)).follow()
+        assert (await runs.interrupt(bob, asked.id)).is_open
         with pytest.raises(NotFound):
             await runs.get(Caller("bob", "elsewhere", participant_in=session.id), run.id)
 
