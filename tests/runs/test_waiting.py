@@ -11,7 +11,7 @@ import pytest
 from agentpool import AgentPool
 from agentpool.events import Ending, RunCompleted
 from agentpool.interrupts import Answer
-from agentpool.messages import Message
+from agentpool.messages import Message, Text
 from agentpool.requests import Caller, RunOptions
 from tests.scenarios.backend import discover, manifest_of
 from tests.support import shop
@@ -142,6 +142,14 @@ async def test_an_expiry_is_told_once_and_not_inside_a_structured_answer(open_po
     assert text_in(await events_of(pool, await say(pool, script("{}"), catches_up=True, options=options))) == "{}"
     for expected in (f"{told}desk says: hi", "desk says: hi"):
         assert text_in(await events_of(pool, await say(pool, "hi", catches_up=True))) == expected
+
+
+async def test_a_client_that_has_reloaded_the_outcome_is_not_told_it_again(pool):
+    run, approval = await start_waiting(pool, prompt := script(REFUND, Say("Refunded.")))
+    await decide(pool, approval)
+    await ending_of(pool, run)
+    loaded = [Message.user(prompt), Message("assistant", (Text("Refunded."),)), Message.user("hi")]
+    assert text_in(await events_of(pool, await say(pool, loaded, resent=True, catches_up=True))) == "desk says: hi"
 
 
 @pytest.mark.parametrize(("node", "messages"), [("desk", ["/compact"]), ("brief", ["one"]), ("brief", [*"abcd"])])

@@ -274,7 +274,8 @@ class RunExecution:
             run_input.store(turn)
             if request.options.state is not None:
                 self._active.state = self.log.changes.session["state"] = request.options.state
-            claim.others.catch_up(turn, repeats_missed=request.catches_up)
+            repeats_missed = request.catches_up and claim.others.is_missed_by(request.messages, stored)
+            claim.others.catch_up(turn, repeats_missed=repeats_missed)
         return turn
 
     def _record_outcome(self, changes: RunChanges, outcome: Outcome) -> Event:

@@ -50,6 +50,13 @@ class OtherRuns:
                 messages[end:end] = _pending_notes(messages[positions[0] : end], wait)
         return messages
 
+    def is_missed_by(self, sent: Sequence[Message], stored: Sequence[Message]) -> bool:
+        """Whether a client lacks the missed messages. One that has reloaded the session resends them as its last."""
+        if not (texts := [message.text for message in self.missed if message.text]):
+            return True
+        last_sent = next((m.text for m in reversed(sent) if m.role == "assistant" and m.text), None)
+        return last_sent != texts[-1] or sum(message.text == last_sent for message in stored) != 1
+
     def catch_up(self, turn: Turn, *, repeats_missed: bool) -> None:
         """Record what a run passes as it starts and, if it is the owner's, update the session's `unseen_runs`.
 
