@@ -130,6 +130,8 @@ async def test_a_client_that_always_resends_edits_its_first_message_without_an_i
     await chat(pool, *(prompts := ["Where is order 7?", *map(str, range(1, length))]))
     await send(pool, "Where is order 8?")
     assert (seen(upstream), await replaced(pool)) == (["Where is order 8?"], turns(*prompts))
+    await send(pool, "Where is order 9?")
+    assert seen(upstream) == ["Where is order 9?"]
 
 
 async def test_similar_messages_of_a_client_that_resends_nothing_are_new_turns(pool, upstream):

@@ -176,7 +176,7 @@ def _match_first_turn(
         may_be_repeat = len(sent) == len(held) and first.get("may_be_repeat", True)
         return HistoryMatch(None, held[0].id, request.messages, may_be_repeat=may_be_repeat)
     if _is_edited_first_turn(sent, held, request.origin):
-        return HistoryMatch(None, held[0].id, request.messages)
+        return HistoryMatch(None, held[0].id, request.messages, may_be_repeat=False)
     return HistoryMatch(was_repeat=all(each.record.get("may_be_repeat") for each in held))
 
 
@@ -192,7 +192,8 @@ def _is_first_turn(sent: Sequence[_Exchange], held: Sequence[_Exchange]) -> bool
 def _is_edited_first_turn(sent: Sequence[_Exchange], held: Sequence[_Exchange], origin: str) -> bool:
     """Whether a client that has resent its history on every turn now sends, alone, a variant of the first message."""
     first, *later = (each.record for each in held if each.record.get("origin") == origin)
-    always_resends = not first["follows"] and bool(later) and all(record["follows"] for record in later)
+    has_resent = bool(later) or first.get("may_be_repeat") is False  # in turns that have been replaced
+    always_resends = has_resent and not first["follows"] and all(record["follows"] for record in later)
     is_unnamed = len(sent) == 1 and bool(_GENERATED_ID.fullmatch(sent[0].id or ""))
     return always_resends and is_unnamed and _is_similar(sent[0].text, held[0].text)
 
