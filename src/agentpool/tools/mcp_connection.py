@@ -1,9 +1,8 @@
-"""The connection to one MCP server: calls, resources, reconnection, and the repair of malformed results."""
+"""The connection to one MCP server: calls, resources and reconnection."""
 
 from __future__ import annotations
 
 import asyncio
-import base64
 import contextvars
 import logging
 import math
@@ -12,26 +11,24 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import anyio
 import httpx2
 import mcp_types as types
 from mcp import Client
-from mcp.client import MCPMessage, SendNext
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
-from pydantic import TypeAdapter, ValidationError
-from pydantic_ai import BinaryContent
 from pydantic_ai.exceptions import ToolFailed
 
 from agentpool.errors import NotFound, Unavailable
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
-from agentpool.messages import File, as_dict, as_list, as_text, parse_if_json
+from agentpool.messages import File
 from agentpool.network import connection_problem, status_problem
 from agentpool.tools.mcp_calls import HeldCallLost, McpCalls
 from agentpool.tools.mcp_dialog import InputRound, SignInNeeded
+from agentpool.tools.mcp_results import repair_result, resource_part, tool_output
 from agentpool.tools.mcp_transports import open_transport
 from agentpool.tools.resources import Resource
 
@@ -49,7 +46,6 @@ _PROBE_TIMEOUT = 5.0
 
 _HTTP_ERROR = "Server returned an error response"  # the SDK's message for a status with no JSON-RPC error
 _NO_SUCH_RESOURCE = (-32002, types.INVALID_PARAMS)  # before and since protocol 2026-07-28
-_CONTENT_BLOCK = TypeAdapter[types.ContentBlock](types.ContentBlock)
 
 
 class McpConnection:
@@ -159,7 +155,7 @@ class McpConnection:
             try:
                 result = await attempt.calls.call(client, tool, arguments, seconds, answered)
                 attempt.timeouts = 0
-                return _tool_output(result)
+                return tool_output(result)
             except SessionNotFoundError:
                 self._disconnect(attempt)
             except ConnectionClosedError as error:
@@ -209,7 +205,7 @@ class McpConnection:
         async def read(client: Client) -> Sequence[str | File]:
             try:
                 if client.server_capabilities.resources is not None:
-                    return [_resource_part(contents) for contents in (await client.read_resource(uri)).contents]
+                    return [resource_part(contents) for contents in (await client.read_resource(uri)).contents]
             except MCPError as error:
                 if error.code not in _NO_SUCH_RESOURCE:
                     raise
@@ -259,7 +255,7 @@ class McpConnection:
                         message_handler=on_message,
                         elicitation_callback=attempt.calls.on_elicitation,
                         cache=None,
-                        middleware=[_repair_result],
+                        middleware=[repair_result],
                         validate_tool_results=False,
                     ) as client,
                     anyio.create_task_group() as tasks,
@@ -392,104 +388,3 @@ def _error_text(error: BaseException) -> str:
 
 def _unknown_outcome(what_happened: str) -> str:
     return f"The tool's server {what_happened}. The tool may or may not have run; check before you call it again."
-
-
-def _tool_output(result: types.CallToolResult) -> Any:
-    items = [_block_output(block) for block in result.content]
-    if result.is_error:
-        raise ToolFailed("\n".join(item for item in items if isinstance(item, str)) or "The tool failed.")
-    if not items:
-        return result.structured_content
-    return items[0] if len(items) == 1 else items
-
-
-def _resource_part(contents: types.TextResourceContents | types.BlobResourceContents) -> str | File:
-    if isinstance(contents, types.TextResourceContents):
-        return contents.text
-    return File(contents.mime_type or "application/octet-stream", base64.b64decode(contents.blob))
-
-
-def _block_output(block: types.ContentBlock) -> str | BinaryContent:
-    match block:
-        case types.TextContent():
-            return block.text
-        case types.ImageContent() | types.AudioContent():
-            return BinaryContent(base64.b64decode(block.data), media_type=block.mime_type)
-        case types.ResourceLink():
-            return block.uri
-        case types.EmbeddedResource(resource=resource):
-            part = _resource_part(resource)
-            if isinstance(part, str):
-                return part
-            name = unquote(resource.uri.partition("?")[0].rpartition("/")[2])
-            return BinaryContent(part.data or b"", media_type=part.media_type, identifier=name or None)
-
-
-async def _repair_result(message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
-    """Client middleware that runs before the SDK validates a result.
-
-    The SDK rejects a whole result if one part breaks the protocol, and many servers send such parts.
-    """
-    result = await call_next(message)
-    if message.method == "tools/list" and isinstance(result.get("tools"), list):
-        return result | {"tools": [tool for listed in result["tools"] if (tool := _repair_tool(listed))]}
-    if message.method == "tools/call" and result.get("resultType", "complete") == "complete":
-        return _repair_call_result(result)
-    return result
-
-
-def _repair_tool(listed: object) -> dict[str, Any] | None:
-    """Keeps only the fields that are used, so that a flaw in another field does no harm."""
-    fields = as_dict(listed)
-    if not (name := fields.get("name")) or not isinstance(name, str):
-        logger.warning("An MCP server lists a tool without a name, which cannot be called: %.200r", listed)
-        return None
-    description = fields.get("description")
-    return {
-        "name": name,
-        "description": description if isinstance(description, str) else None,
-        "inputSchema": _repair_schema(as_dict(parse_if_json(fields.get("inputSchema")))),
-        "annotations": {"destructiveHint": bool(as_dict(fields.get("annotations")).get("destructiveHint"))},
-    }
-
-
-def _repair_schema(given: dict[str, Any]) -> dict[str, Any]:
-    schema = given | {"type": "object"}  # arguments are always sent as an object
-    if "properties" in given or not given:
-        properties = as_dict(given.get("properties")).items()
-        schema["properties"] = {
-            name: shape if isinstance(shape, bool) else as_dict(shape) for name, shape in properties
-        }
-    if "required" in given:
-        schema["required"] = [name for name in as_list(given["required"]) if isinstance(name, str)]
-    if not isinstance(given.get("$schema", ""), str):
-        del schema["$schema"]
-    return schema
-
-
-def _repair_call_result(result: dict[str, Any]) -> dict[str, Any]:
-    """Appends structured content as a text block, unless a block repeats it or there are no other blocks."""
-    content, data = result.get("content") or None, result.get("structuredContent")
-    blocks = [] if content is None else [_repair_block(block) for block in as_list(content) or [content]]
-    if not blocks and isinstance(data, dict) and not result.get("isError"):
-        return result | {"content": []}
-    texts = [block["text"] for block in blocks if block.get("type") == "text"]
-    if data is not None and not _texts_repeat(texts, result["structuredContent"]):
-        blocks.append({"type": "text", "text": as_text(data)})
-    return {key: value for key, value in result.items() if key != "structuredContent"} | {"content": blocks}
-
-
-def _repair_block(block: object) -> dict[str, Any]:
-    try:
-        known = _CONTENT_BLOCK.validate_python(block, by_name=False)
-    except ValidationError:
-        return {"type": "text", "text": as_text(block)}
-    return known.model_dump(by_alias=True, mode="json", exclude_none=True)
-
-
-def _texts_repeat(texts: list[str], data: object) -> bool:
-    """Servers' SDKs put a value that is not an object under `result`, and write one text for each item of a list."""
-    if as_dict(data).keys() == {"result"} and _texts_repeat(texts, as_dict(data)["result"]):
-        return True
-    values = [parse_if_json(text) for text in texts]
-    return data in texts or data in values or (bool(texts) and data in (texts, values))
