@@ -19,7 +19,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, cast
 
 from agentpool.decoding import repair_fields, well_formed
 
@@ -129,6 +129,13 @@ class BudgetExceeded(TooManyRequests):
 
 class Unavailable(AgentPoolError):
     pass
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The first error in a group, however deeply it is nested. Any other error is returned as it is."""
+    while isinstance(error, BaseExceptionGroup):
+        error = cast("BaseExceptionGroup[BaseException]", error).exceptions[0]
+    return error
 
 
 def shortened(message: str) -> str:

@@ -19,7 +19,7 @@ from agentpool.store import migrations
 from agentpool.store.database import Database
 from agentpool.store.jobs import MAX_OUTAGE, DatabaseJob, JobMode, JobQueue, take_jobs
 from agentpool.store.readers import DatabaseReader
-from agentpool.store.statements import DRIVER
+from agentpool.store.statements import DRIVER, cause_of
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class SqliteDatabase(Database):
             with _open(f"{self.path.as_uri()}?{mode}", uri=True) as connection:
                 return migrations.stored_revision(connection)
         except (OSError, sqlite3.Error, DBAPIError, Unavailable) as error:
-            raise Unavailable(f"Cannot open the database {self.path}: {_cause_of(error)}") from error
+            raise Unavailable(f"Cannot open the database {self.path}: {cause_of(error)}") from error
 
     def _connect(self) -> Connection:
         try:
@@ -91,7 +91,7 @@ class SqliteDatabase(Database):
                 on_failure.pop_all()
                 return connection
         except (OSError, sqlite3.Error, DBAPIError, Unavailable) as error:
-            raise Unavailable(f"Cannot open the database {self.path}: {_cause_of(error)}") from error
+            raise Unavailable(f"Cannot open the database {self.path}: {cause_of(error)}") from error
 
     def _new_readers(self) -> list[DatabaseReader]:
         return [SqliteReader(self.path) for _ in range(READERS)] if self.path else []
@@ -271,19 +271,15 @@ def _open(file: Path | str, **options: Any) -> Connection:
     return connection
 
 
-def _cause_of(error: BaseException) -> BaseException:
-    return error.orig if isinstance(error, DBAPIError) and error.orig else error
-
-
 def _outage_of(error: Exception) -> str | None:
-    primary_code = getattr(_cause_of(error), "sqlite_errorcode", 0) & 0xFF
+    primary_code = getattr(cause_of(error), "sqlite_errorcode", 0) & 0xFF
     return _OUTAGES.get(primary_code)
 
 
 def _translate_error(error: Exception) -> Exception:
     if isinstance(error, StatementError) and isinstance(error.orig, AgentPoolError):  # a column refused a value
         return error.orig
-    cause = _cause_of(error)
+    cause = cause_of(error)
     if isinstance(cause, sqlite3.Error) and not isinstance(cause, sqlite3.IntegrityError):
         return Unavailable(f"The database failed: {cause}.")
     return error

@@ -1,4 +1,4 @@
-"""Query helpers: prepared statements for the hot path, and keyset pagination."""
+"""Query helpers: prepared statements for the hot path, keyset pagination, and the driver's errors."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from sqlalchemy import (
     literal,
     select,
 )
+from sqlalchemy.exc import DBAPIError
 
 from agentpool.errors import InvalidRequest
 from agentpool.records import Page
@@ -127,3 +128,8 @@ def fetch_page(
         query = query.where(number < last if newest_first else number > last)
     query = query.add_columns(number).order_by(number.desc() if newest_first else number).limit(limit + 1)
     return make_page(connection.execute(query).mappings().all(), limit, item, lambda row: row["number"])
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """The driver's own error, if SQLAlchemy has wrapped it."""
+    return error.orig if isinstance(error, DBAPIError) and error.orig else error

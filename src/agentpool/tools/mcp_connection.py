@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import anyio
@@ -22,7 +22,7 @@ from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 from pydantic_ai.exceptions import ToolFailed
 
-from agentpool.errors import NotFound, Unavailable
+from agentpool.errors import NotFound, Unavailable, first_error
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
 from agentpool.messages import File
 from agentpool.network import connection_problem, status_problem
@@ -265,7 +265,7 @@ class McpConnection:
             if not attempt.connected_or_failed.is_set():
                 self._record_failure(attempt, f"it did not answer in {self._config.timeout:g} s", timed_out=True)
         except Exception as error:  # whatever a server does wrong, the pool goes on
-            if isinstance(refusal := _first_error(error), AuthorizationRequiredError):
+            if isinstance(refusal := first_error(error), AuthorizationRequiredError):
                 self.challenge, self.tools, self._timed_out = _challenge_of(refusal), (), False
                 self._retry_at = time.monotonic() + COOL_DOWN
             else:
@@ -374,14 +374,8 @@ def _challenge_of(error: AuthorizationRequiredError) -> dict[str, str]:
     return dict(error.challenge.params) if error.challenge else {}
 
 
-def _first_error(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = cast("BaseExceptionGroup[BaseException]", error).exceptions[0]
-    return error
-
-
 def _error_text(error: BaseException) -> str:
-    if isinstance(error := _first_error(error), httpx2.HTTPStatusError):
+    if isinstance(error := first_error(error), httpx2.HTTPStatusError):
         return f"HTTP {error.response.status_code}"
     return " ".join(str(error).split()) or type(error).__name__
 

@@ -16,6 +16,7 @@ from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, make_ur
 from sqlalchemy.exc import ArgumentError, DBAPIError, StatementError
 
 from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
+from agentpool.store.statements import cause_of
 
 logger = logging.getLogger(__name__)
 
@@ -132,10 +133,6 @@ def is_lost(connection: Connection, error: Exception) -> bool:
 def discard(connection: Connection) -> None:
     connection.invalidate()
     connection.close()
-
-
-def cause_of(error: BaseException) -> BaseException:
-    return error.orig if isinstance(error, DBAPIError) and error.orig else error
 
 
 def reason_of(error: BaseException) -> str:

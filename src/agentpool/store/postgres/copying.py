@@ -13,8 +13,9 @@ from sqlalchemy import Connection, NullPool, Table, create_engine, exists, func,
 from agentpool.errors import InvalidRequest, Unavailable
 from agentpool.store import migrations, processes, schema
 from agentpool.store.postgres import BEGIN_MIGRATION, PostgresDatabase, connections
-from agentpool.store.postgres.connections import FAILURES, cause_of, reason_of
+from agentpool.store.postgres.connections import FAILURES, reason_of
 from agentpool.store.sqlite import LOCK_TIMEOUT
+from agentpool.store.statements import cause_of
 
 
 def copy_pool(path: Path, target: PostgresDatabase) -> dict[str, int]:

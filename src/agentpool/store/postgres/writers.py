@@ -30,7 +30,6 @@ from agentpool.store.postgres.connections import (
     BEGIN_READ,
     FAILURES,
     IDLE_TIMEOUT,
-    cause_of,
     discard,
     driver_of,
     is_lost,
@@ -39,6 +38,7 @@ from agentpool.store.postgres.connections import (
     send,
     translate_error,
 )
+from agentpool.store.statements import cause_of
 
 logger = logging.getLogger(__name__)
 

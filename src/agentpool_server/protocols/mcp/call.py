@@ -29,7 +29,7 @@ from mcp_types import (
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from agentpool.errors import AgentPoolError, InvalidRequest, NotFound, TooManyRequests, Unavailable
+from agentpool.errors import AgentPoolError, InvalidRequest, NotFound, TooManyRequests, Unavailable, first_error
 from agentpool.events import Event, InterruptClosed, MessageRetracted, TextDelta, ToolCallStarted
 from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, as_json
@@ -268,9 +268,9 @@ class McpToolCall:
                 outcome = await self._follow(run, progress)
                 tasks.cancel_scope.cancel()
         except* AgentPoolError as errors:
-            outcome = _error_result(_first_error(errors))
+            outcome = _error_result(first_error(errors))
         except* MCPError as errors:
-            raise _first_error(errors) from None
+            raise first_error(errors) from None
         if self._late_ids and isinstance(outcome, CallToolResult):
             late = f"The user's answer to {', '.join(self._late_ids)} did not count: it was no longer open."
             outcome.content.append(TextContent(text=late))
@@ -398,7 +398,7 @@ def _result_schema(node: AnyNode) -> dict[str, Any]:
     }
 
 
-def _error_result(error: Exception) -> CallToolResult:
+def _error_result(error: BaseException) -> CallToolResult:
     result = CallToolResult(content=[TextContent(text=str(error))], is_error=True)
     if isinstance(error, TooManyRequests):
         details = {"code": error.code, "message": str(error), "retry_after": error.retry_after}
@@ -459,11 +459,3 @@ def _result(run: Run, texts: list[str], **fields: Any) -> CallToolResult:
         structured_content={"session_id": run.session_id, "run_id": run.id, "status": run.status, **fields},
         is_error="output" not in fields,
     )
-
-
-def _first_error(error: Exception) -> Exception:
-    match error:
-        case ExceptionGroup(exceptions=[Exception() as inner, *_]):
-            return _first_error(inner)
-        case _:
-            return error
