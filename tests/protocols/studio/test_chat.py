@@ -105,7 +105,7 @@ def test_hostile_output_stays_text(visit, daemon, api):
     expect(page.locator(".prose a:not([href^=http]), main img, main script")).to_have_count(0)
 
     page.goto(f"{daemon.url}/studio/#/runs/{run['run_id']}")
-    page.locator(".span summary").last.click()
+    page.locator(".span > summary").last.click()
     expect(page.locator(".span").last).to_contain_text(markup)
     expect(page.locator("main img, main script")).to_have_count(0)
     assert page.evaluate("window.ran") is None
@@ -295,7 +295,7 @@ def test_an_edited_approval_is_shown_as_it_ran_and_typed_answers_answer(visit, d
     page.get_by_title("See the run").click()
     expect(page.locator(".facts")).to_contain_text(re.compile("ThroughStudio.*CostUnknown"))
     for row, order in [(0, 57), (1, 58)]:
-        page.locator(".span summary").nth(row).click()
+        page.locator(".span > summary").nth(row).click()
         expect(page.locator(".span").nth(row)).to_contain_text(f'"order_id": {order}')
 
 
