@@ -10,10 +10,12 @@ import httpx2
 import openai
 import pytest
 
+from agentpool_server.protocols.studio import MEDIA_TYPES
 from tests.support import daemon as daemons
 
 ROOT = Path(__file__).parents[2]
-ASSETS = "src/agentpool_server/protocols/studio/assets"
+ASSETS = "agentpool_server/protocols/studio/assets"
+MAX_MEGABYTES = 165
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(1200)]
 
@@ -24,22 +26,37 @@ def run(*command, cwd=None):
     return result.stdout
 
 
+def size_of(venv):
+    """The megabytes of its libraries, without bytecode."""
+    return (
+        sum(path.stat().st_size for path in (venv / "lib").rglob("*") if path.is_file() and path.suffix != ".pyc") / 1e6
+    )
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_serves_the_demo_and_studio_from_another_folder(tmp_path, start_daemon, monkeypatch, source):
     clone, venv = tmp_path / "clone", tmp_path / "venv"
     monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     run("git", "clone", "--quiet", ROOT, clone)
     run(sys.executable, "-m", "venv", venv)
+    size_when_empty = size_of(venv)
     if source == "wheel":
         run(venv / "bin/pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
     package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{clone.as_uri()}"
     run(venv / "bin/pip", "install", "--no-compile", package)
     run(venv / "bin/pip", "check")
-    size = sum(path.stat().st_size for path in (venv / "lib").rglob("*") if path.is_file())
-    print(f"{source}: {len(run(venv / 'bin/pip', 'freeze').splitlines())} packages, {size / 1e6:.0f} MB with pip")
+    size = size_of(venv) - size_when_empty
+    print(f"{source}: {len(run(venv / 'bin/pip', 'freeze').splitlines())} packages, {size:.1f} MB")
+    assert size < MAX_MEGABYTES
 
     configs = shutil.copytree(clone / "configs", tmp_path / "my configs")
-    assets = {path.relative_to(clone / ASSETS): path.read_bytes() for path in (clone / ASSETS).rglob("*.*")}
+    assets = files_in(clone / "src" / ASSETS)
+    assert files_in(next(venv.glob("lib/*/site-packages")) / ASSETS) == assets  # with the vendored files' licences
+    served = {name: content for name, content in assets.items() if name.suffix in MEDIA_TYPES}
     shutil.rmtree(clone)
     monkeypatch.setattr(daemons, "AGENTPOOL", str(venv / "bin/agentpool"))
     daemon = start_daemon(configs / "demo.yml", cold=True)
@@ -49,8 +66,8 @@ def test_an_installed_copy_serves_the_demo_and_studio_from_another_folder(tmp_pa
     assert reply.choices[0].message.content.startswith("Dear customer")
     with httpx2.Client(base_url=daemon.url, trust_env=False, timeout=daemons.DEADLINE) as http:
         assert "<title>Studio</title>" in http.get("/studio/").text
-        assert assets
-        assert {name: http.get(f"/studio/assets/{name}").content for name in assets} == assets
+        assert Path("vendor/preact/preact.mjs") in served
+        assert {name: http.get(f"/studio/assets/{name}").content for name in served} == served
         (approval,) = http.post("/api/v1/agents/support/invoke", json={"input": "Refund order 7"}).json()["approvals"]
         assert http.post(f"/api/v1/approvals/{approval['id']}/approve").json()["status"] == "completed"
         assert http.get("/a2a/desk/.well-known/agent-card.json").json()["name"] == "desk"
