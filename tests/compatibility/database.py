@@ -3,14 +3,17 @@
 The file is named after the version. Once that is released, its file is never written again.
 """
 
+import os
 import sqlite3
 import tempfile
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
+from tests.compatibility.customers import fill_shop, serving_shop
 from tests.rest_api.client import Api
 from tests.support.daemon import Daemon, write_manifest
+from tests.support.upstream import Upstream
 
 FOLDER = Path(__file__).with_name("databases")
 STORED_AGENT = {"name": "greeter", "model": "house", "system_prompt": "Be brief.", "description": "Says hello."}
@@ -33,6 +36,8 @@ def write(target):
         daemon = Daemon(manifest_in(Path(folder)), "--protocol", "rest", "--db", f"sqlite:///{source}")
         with daemon, closing(Api(daemon)) as api:
             fill(api)
+        with serving_shop(Path(folder, "shop"), source) as admin:
+            fill_shop(admin)
         target.unlink(missing_ok=True)
         with closing(sqlite3.connect(source)) as connection:
             connection.execute("PRAGMA page_size = 1024")  # most pages are nearly empty
@@ -40,4 +45,6 @@ def write(target):
 
 
 if __name__ == "__main__":
-    write(FOLDER / f"{version('agentpool')}.db")
+    with Upstream() as upstream:
+        os.environ["UPSTREAM_URL"] = upstream.url
+        write(FOLDER / f"{version('agentpool')}.db")

@@ -3,8 +3,11 @@
 import hashlib
 import json
 import shutil
+import signal
+import subprocess
+import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import pytest
 from alembic import command
@@ -13,21 +16,32 @@ from sqlalchemy import MetaData, NullPool, create_engine, func, select
 
 from agentpool import AgentPool
 from agentpool.requests import Caller
-from agentpool.store import migrations, outbox, shared_timestamps
+from agentpool.store import migrations, outbox, schema, shared_timestamps
 from agentpool.store.outbox import NoticeAddress, PushAddress
 from agentpool.store.postgres.copying import copy_pool
 from agentpool.store.shared_timestamps import TimestampKey
 from tests.automation.pools import ended, executions, me, served
 from tests.automation.receiver import receiving
 from tests.compatibility.database import FOLDER, manifest_in
-from tests.rest_api.client import Api
+from tests.compatibility.test_databases import assert_is_served_and_resumed
 from tests.store.databases import Store
-from tests.support.daemon import async_wait_until
-from tests.support.shop import ledger
+from tests.support.daemon import DEADLINE, async_wait_until, child_env
 
 RELEASED = FOLDER / "0.1.0.db"
 HOUR = 3600 * 10**6
 NOW = time.time_ns() // 1000
+STEPS = int(schema.REVISION) - 1
+UPGRADE_UNTIL_KILLED = """
+import asyncio, logging, pathlib, signal, sys
+from agentpool.store import location, migrations
+
+def kill(record):
+    if record.getMessage().startswith(sys.argv[2]):
+        signal.raise_signal(signal.SIGKILL)
+
+logging.getLogger(migrations.__name__).addFilter(kill)
+asyncio.run(location.database_at(sys.argv[1], pathlib.Path()).__aenter__())
+"""
 
 
 @contextmanager
@@ -108,18 +122,43 @@ async def test_migrating_gives_the_schema_of_a_new_database(released, new_store)
     assert released.sql("SELECT * FROM agentpool_version") == new.sql("SELECT * FROM agentpool_version")
 
 
-def resume_waiting_run(store, folder, start_daemon):
-    with closing(Api(start_daemon(manifest_in(folder), "--protocol", "rest", "--db", store.url))) as api:
-        (approval,) = api.get("/approvals")["items"]
-        run = api.post(f"/approvals/{approval['id']}/approve")
-        assert (run["status"], run["output"]) == ("completed", "Dear customer: refunded order 7")
-        assert ledger(folder) == ["refund 7"]
-        assert api.invoke("Please refund 8", 202)["status"] == "waiting"
-
-
 @pytest.mark.slow
-def test_a_waiting_run_resumes(released, tmp_path, start_daemon):
-    resume_waiting_run(released, tmp_path, start_daemon)
+def test_all_is_served_and_a_waiting_run_resumes(released, tmp_path, start_daemon):
+    assert_is_served_and_resumed(released.url, tmp_path, start_daemon)
+
+
+async def test_each_step_is_logged_and_a_later_start_logs_nothing(released, caplog):
+    for _ in range(2):
+        await migrate(released)
+    first, *steps = (record.message for record in caplog.records if record.name == migrations.__name__)
+    assert first.startswith(f"Migrating the database to format {schema.REVISION}.")
+    assert [step.partition(" is done")[0] for step in steps] == [
+        f"Migration step {number} of {STEPS}" for number in range(1, STEPS + 1)
+    ]
+
+
+@pytest.mark.soak
+def test_a_kill_during_the_migration_changes_nothing(released, tmp_path, start_daemon):
+    def contents():
+        with connected(released) as (connection, metadata):
+            return {name: set(connection.execute(select(table))) for name, table in metadata.tables.items()}
+
+    with connected(released) as (connection, metadata):
+        runs = metadata.tables["runs"]
+        run = dict(connection.execute(select(runs).where(runs.c.status == "completed")).mappings().one())
+        del run["number"]
+        # More than SQLite's cache holds, so that changed pages have reached the disk by the time of a kill.
+        connection.execute(runs.insert(), [run | {"id": f"copy_{n}", "prompt": "x" * 2000} for n in range(3000)])
+    if released.path:
+        released.sql("PRAGMA journal_mode = WAL")  # as in a file that a daemon has used
+    before = contents(), released.layout()
+    for step in 1, STEPS // 2, STEPS:
+        command = [sys.executable, "-c", UPGRADE_UNTIL_KILLED, released.url, f"Migration step {step} of"]
+        assert subprocess.run(command, env=child_env(), timeout=DEADLINE).returncode == -signal.SIGKILL
+        assert (contents(), released.layout()) == before
+
+    released.sql("DELETE FROM runs WHERE id LIKE 'copy%'")
+    assert_is_served_and_resumed(released.url, tmp_path, start_daemon)
 
 
 @pytest.mark.slow
@@ -131,7 +170,7 @@ def test_a_file_is_copied_to_postgresql_without_being_migrated_itself(postgres, 
         ("0001",),
         ("pause",),
     ]
-    resume_waiting_run(target, tmp_path, start_daemon)
+    assert_is_served_and_resumed(target.url, tmp_path, start_daemon)
 
 
 async def test_interrupts_with_equal_times_become_one_wait(released):
@@ -205,6 +244,18 @@ async def test_a_missed_tick_fires_and_a_pending_alert_is_sent(released):
         async with served(source, released.url) as pool:
             assert [each.prompt for each in await ended(pool, 1)] == ["Check."]
             assert (await async_wait_until(lambda: receiver.posts["hook"]))[0].body == notice
+
+
+async def test_a_stored_agents_schedule_makes_up_for_its_missed_tick(released, tmp_path):
+    ((definition,),) = released.sql("SELECT definition FROM stored_agents")
+    schedule = {"cron": "0 0 1 1 *", "timezone": "UTC", "prompt": "Hi", "skip_missed": False, "overlap": "skip"}
+    released.sql(
+        f"UPDATE stored_agents SET definition = '{json.dumps(json.loads(definition) | {'schedule': schedule})}'"
+    )
+    insert(released, "marks", {"kind": "tick", "key": "time UTC 0 0 1 1 * greeter default", "at": NOW - 9000 * HOUR})
+    async with served(manifest_in(tmp_path), released.url):
+        finished = "SELECT prompt FROM runs WHERE node = 'greeter' AND status = 'completed'"
+        assert await async_wait_until(lambda: released.sql(finished)) == [("Hi",)]
 
 
 async def test_a_pause_holds_and_a_repeated_request_gets_its_first_run(released):

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import logging
+import time
+from itertools import count
 from pathlib import Path
 
 from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select
 
 from agentpool.errors import Unavailable
 from agentpool.store import schema
+
+logger = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 
@@ -25,7 +30,7 @@ def upgrade(connection: Connection) -> None:
         version.create(connection)
         connection.execute(version.insert().values(version_num=schema.REVISION))
     elif stored != schema.REVISION:
-        _migrate(connection)
+        _migrate(connection, stored)
 
 
 def stored_revision(connection: Connection) -> str | None:
@@ -45,10 +50,18 @@ def stored_revision(connection: Connection) -> str | None:
     return stored
 
 
-def _migrate(connection: Connection) -> None:
+def _migrate(connection: Connection, stored: str) -> None:
+    """Progress is logged as warnings, which every command shows, since a large database makes it wait."""
     from alembic import command
     from alembic.config import Config
 
-    config = Config(attributes={"connection": connection, "version_table": version.name})
+    steps = int(schema.REVISION) - int(stored or 0)
+    numbers, began = count(1), time.monotonic()
+
+    def log_step(**_: object) -> None:
+        logger.warning("Migration step %d of %d is done, after %.1f s", next(numbers), steps, time.monotonic() - began)
+
+    logger.warning("Migrating the database to format %s. If this is interrupted, it stays as it was.", schema.REVISION)
+    config = Config(attributes={"connection": connection, "version_table": version.name, "on_version_apply": log_step})
     config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
     command.upgrade(config, "head")
