@@ -102,6 +102,16 @@ async def test_the_targets_approval_is_answered_in_another_process(pool, open_po
     assert shop.ledger(config.parent) == ["refund 7"]
 
 
+async def test_a_late_approval_does_not_undo_a_later_handoff(pool):
+    customer = {"session": "s", "caller": Caller(LOCAL.user, can_approve=False)}
+    waiting = await outcome_of(
+        pool, await submit(pool, to_billing(Call("refund", order_id=7), Say("Done.")), **customer)
+    )
+    await outcome_of(pool, await submit(pool, script(billing=[to("desk")], desk=[SKIP, Say("Back.")]), **customer))
+    assert (await pool.approve(waiting.interrupts[0].id)).name == "billing"
+    assert await speaker(pool) == "desk"
+
+
 async def test_a_call_beside_the_handoff_finishes_first(pool, config):
     prompt = script(desk=[Calls(to("billing"), Call("voucher", order_id=7))], billing=[SKIP, Say("{results}")])
     with pytest.raises(AnswerNeeded) as raised:

@@ -53,7 +53,8 @@ async def follow_handoffs(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], no
 async def _speakers(turn: Turn) -> dict[str, str]:
     """For each agent that has handed the session over, the node that it handed it to."""
     transcript = turn.transcript
-    last = next((message for message in reversed(transcript.messages) if message.handoffs is not None), None)
+    records = (message for message in reversed(transcript.messages) if message.handoffs is not None)
+    last = max(records, key=lambda message: message.created_at, default=None)  # a turn that waited is shown later
     if last is None and transcript.start is not None:
         last = await turn.run.host.storage.read(transcripts.last_of_kind, turn.session_id, "handoff")
     return (last and last.handoffs) or {}
