@@ -144,6 +144,16 @@ async def test_an_expiry_is_told_once_and_not_inside_a_structured_answer(open_po
         assert text_in(await events_of(pool, await say(pool, "hi", catches_up=True))) == expected
 
 
+async def test_a_late_outcomes_file_comes_with_the_next_reply_and_is_in_the_session_once(open_pool, tmp_path):
+    manifest = MANIFEST.replace("    tools: &tools\n", "    tools: &tools\n      - tests.support.reports.sales\n")
+    pool = await open_pool(manifest=write_manifest(tmp_path, manifest))
+    run, approval = await start_waiting(pool, script(Call("sales"), REFUND, Say("Done.")))
+    await decide(pool, approval)
+    [file] = (await ending_of(pool, run)).reply.files
+    assert (await outcome_of(pool, await say(pool, "hi", catches_up=True))).reply.files == (file,)
+    assert [file for message in await pool.service.sessions.messages(ANN, "chat") for file in message.files] == [file]
+
+
 async def test_a_client_that_has_reloaded_the_outcome_is_not_told_it_again(pool):
     run, approval = await start_waiting(pool, prompt := script(REFUND, Say("Refunded.")))
     await decide(pool, approval)

@@ -55,7 +55,9 @@ class Transcript:
         """Set while text and reasoning must not be streamed, because middleware has yet to see the answer."""
         self.on_result: Callable[[ToolResult], None] | None = None
         self.received_files: list[File] = []
-        """Further files for the answer: those of members, and of answers that the client has missed."""
+        """Further files for the answer: those of members."""
+        self.missed_files: list[File] = []
+        """The files of earlier answers that the client has missed. It gets them, and the session has them already."""
         self._withheld: list[Message] | None = None
         self._log = log
         self._draft_id: str | None = None
@@ -189,16 +191,16 @@ class Transcript:
         earlier = [m for m in since_input if m.node and m.run_id != self._log.run.id]
         written = [*earlier, *(m for m in self.messages if m.run_id == self._log.run.id and m.node)]
         if not (found := [message for message in written if message.all_files]):
-            return self.received_files
+            return [*self.missed_files, *self.received_files]
         read = {call.id for message in written for call in message.calls if call.kind == "read"}
         sent = {file.id or file for message in earlier for file in message.files}
         given = (file for m in found if read.isdisjoint(r.call_id for r in m.results) for file in m.all_files)
-        return [*(file for file in given if (file.id or file) not in sent), *self.received_files]
+        return [*self.missed_files, *(file for file in given if (file.id or file) not in sent), *self.received_files]
 
     def attach_files(self, given: Sequence[File]) -> None:
         """Add an answer's stored files to its message, where a client that reads the session finds them."""
         written = [m for m in self.messages if m.run_id == self._log.run.id and m.node]
-        shown = {file.without_data() for message in written for file in message.files}
+        shown = {file.without_data() for message in written for file in message.files} | {*self.missed_files}
         if not (new := [file for file in map(File.without_data, given) if file not in shown]):
             return
         if written and (last := written[-1]).role == "assistant":

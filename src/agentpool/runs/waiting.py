@@ -75,7 +75,7 @@ class OtherRuns:
         if repeats_missed and self.missed:
             texts = [message.text for message in self.missed if message.text]
             run.log.changes.run["metadata"] = {**run.log.run.metadata, MISSED_REPLIES: texts}
-            turn.transcript.received_files += (file for message in self.missed for file in message.files)
+            turn.transcript.missed_files += (file.without_data() for message in self.missed for file in message.files)
             for event in replay(session.id, self.missed):
                 turn.emit(event)
 
