@@ -23,7 +23,7 @@ class KeyBudget:
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class PeriodBudget:
     """The US dollars that may be spent in each period. A week begins on Monday."""
 
     dollars: Decimal

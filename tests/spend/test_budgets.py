@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from agentpool import AgentPool, ManifestError
-from agentpool.budgets import Budget
+from agentpool.budgets import PeriodBudget
 from agentpool.errors import BudgetExceeded
 from agentpool.events import RunCompleted, TextDelta
 from agentpool.messages import now
@@ -46,7 +46,7 @@ async def attempt(pool, caller, prompt="hello", node="desk", **fields):
     ],
 )
 def test_a_period_is_one_of_the_calendar_in_utc(text, start, end):
-    period = Budget.parse(text).period_at(datetime.fromisoformat("2027-01-01T00:30+01:00"))
+    period = PeriodBudget.parse(text).period_at(datetime.fromisoformat("2027-01-01T00:30+01:00"))
     assert period == (datetime(*start, tzinfo=UTC), datetime(*end, tzinfo=UTC))
 
 
@@ -86,7 +86,7 @@ async def test_each_key_user_and_workspace_has_its_own_budget(open_pool):
     assert await attempt(pool, BOB) == "completed"
     with pytest.raises(BudgetExceeded, match="workspace's budget") as refused:
         await submit(pool, "hello", caller=BOB)
-    assert refused.value.renews_at == Budget.parse("1/month").period_at(now())[1]
+    assert refused.value.renews_at == PeriodBudget.parse("1/month").period_at(now())[1]
     assert await attempt(pool, Caller("ada", "elsewhere")) == "completed"
 
 
@@ -108,7 +108,7 @@ async def test_a_new_budget_counts_the_period_so_far_and_a_repeated_request_gets
 async def test_a_budget_renews(open_pool, monkeypatch):
     pool = await open_pool(manifest=manifest({"per_user": "0.01/day"}), db="memory")
     assert [await attempt(pool, ADA) for _ in range(2)] == ["completed", "budget_exceeded"]
-    monkeypatch.setattr("agentpool.store.balances.now", lambda: Budget.parse("1/day").period_at(now())[1])
+    monkeypatch.setattr("agentpool.store.balances.now", lambda: PeriodBudget.parse("1/day").period_at(now())[1])
     assert await attempt(pool, ADA) == "completed"
 
 

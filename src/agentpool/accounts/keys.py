@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
-from agentpool.budgets import Budget
+from agentpool.budgets import PeriodBudget
 from agentpool.errors import Forbidden, InvalidRequest, NotFound, Unavailable
 from agentpool.ids import new_id
 from agentpool.messages import now
@@ -181,7 +181,7 @@ def _check_request(request: KeyRequest) -> None:
         raise InvalidRequest("expires_at: must be in the future, within a hundred years.")
     if request.budget is not None:
         try:
-            Budget.parse(request.budget)
+            PeriodBudget.parse(request.budget)
         except ValueError as error:
             raise InvalidRequest(f"budget: {error}.") from None
 
@@ -233,7 +233,7 @@ def _excess_right(key: ApiKey, maker: Caller, maker_expiry: datetime | None) -> 
     if key.can_name_end_users and not maker.can_name_end_users:
         return "you may not name end users"
     if maker.budget and key.budget:
-        wanted, own = Budget.parse(key.budget), Budget.parse(maker.budget)
+        wanted, own = PeriodBudget.parse(key.budget), PeriodBudget.parse(maker.budget)
         if wanted.period != own.period or wanted.dollars > own.dollars:
             return f"its budget must be for a {own.period}, and at most your own, {own}"
     if maker_expiry and key.expires_at and key.expires_at > maker_expiry:

@@ -10,7 +10,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import cast
 
-from agentpool.budgets import Budget
+from agentpool.budgets import PeriodBudget
 from agentpool.build.agents import AgentBuilder
 from agentpool.build.extensions import build_capability
 from agentpool.build.registry import build_adapter
@@ -293,11 +293,11 @@ def _unpriced_embedders(manifest: Manifest) -> Iterator[ManifestProblem]:
             )
 
 
-def _budgets(manifest: Manifest) -> list[Budget]:
+def _budgets(manifest: Manifest) -> list[PeriodBudget]:
     """The manifest's budgets, except those that an unset variable stands for."""
     limits, keys = manifest.limits.budgets, manifest.server.auth.api_keys if manifest.server.auth else ()
     texts = limits.per_user, limits.per_workspace, *(key.budget for key in keys)
-    return [Budget.parse(text) for text in texts if text and "${" not in text]
+    return [PeriodBudget.parse(text) for text in texts if text and "${" not in text]
 
 
 def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, ProviderModelConfig]]]:

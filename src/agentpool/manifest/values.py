@@ -24,7 +24,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from agentpool.budgets import Budget
+from agentpool.budgets import PeriodBudget
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, None: 1}
 _DURATION = r"^(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?$"
@@ -187,4 +187,4 @@ PermissionLevel = Literal["basic", "standard", "admin"]
 
 LEVEL_DESCRIPTION = "The least level that a caller needs. Default: basic to read, admin for that category, or standard."
 
-BudgetText = Annotated[str, validated_by(Budget.parse)]
+BudgetText = Annotated[str, validated_by(PeriodBudget.parse)]

@@ -10,7 +10,7 @@ from typing import TypeVar, cast, get_args
 
 from sqlalchemy import Connection
 
-from agentpool.budgets import Budget, BudgetScope, Period
+from agentpool.budgets import BudgetScope, Period, PeriodBudget
 from agentpool.errors import Forbidden, InvalidRequest
 from agentpool.manifest import Manifest
 from agentpool.messages import now
@@ -91,10 +91,10 @@ def _statuses(connection: Connection, manifest: Manifest, caller: Caller) -> lis
     if caller.is_admin:
         accounts = [*_key_accounts(connection, manifest, caller.workspace)]
         if config.per_workspace:
-            budget = Budget.parse(config.per_workspace)
+            budget = PeriodBudget.parse(config.per_workspace)
             accounts.append(BudgetAccount(caller.workspace, "workspace", caller.workspace, budget))
         if config.per_user:
-            budget = Budget.parse(config.per_user)
+            budget = PeriodBudget.parse(config.per_user)
             users = spent("user", budget.period_at(moment)[0]) or [caller.user]
             accounts += [BudgetAccount(caller.workspace, "user", user, budget) for user in users]
     else:
@@ -124,7 +124,7 @@ def _key_accounts(connection: Connection, manifest: Manifest, workspace: str) ->
     budgets |= {key.id: key.budget for key in api_keys.active(connection, workspace)}
     for key_id, text in budgets.items():
         if key_id and text:
-            yield BudgetAccount(workspace, "key", key_id, Budget.parse(text))
+            yield BudgetAccount(workspace, "key", key_id, PeriodBudget.parse(text))
 
 
 def _offset(after: str | None) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, func, select
 
-from agentpool.budgets import Budget, BudgetScope
+from agentpool.budgets import BudgetScope, PeriodBudget
 from agentpool.errors import BudgetExceeded
 from agentpool.manifest.settings import BudgetsConfig
 from agentpool.messages import now
@@ -53,7 +53,7 @@ class BudgetAccount(NamedTuple):
     workspace: str
     scope: BudgetScope
     name: str
-    budget: Budget
+    budget: PeriodBudget
 
     @property
     def limit(self) -> int:
@@ -88,7 +88,9 @@ def accounts_of(config: BudgetsConfig, caller: Caller) -> list[BudgetAccount]:
         ("workspace", caller.workspace, config.per_workspace),
     ]
     return [
-        BudgetAccount(caller.workspace, scope, name, Budget.parse(text)) for scope, name, text in candidates if text
+        BudgetAccount(caller.workspace, scope, name, PeriodBudget.parse(text))
+        for scope, name, text in candidates
+        if text
     ]
 
 
