@@ -89,7 +89,7 @@ def test_the_pages_of_agents_chats_and_runs_are_accessible(visit, daemon, api, w
     waiting = api.invoke(script(Call("refund", order_id=7)), 202)
     paused = api.invoke("Hello", 202, agent="polish", breakpoints=["shout"])
     api.post("/feedback", 201, run_id=said["run_id"], rating=5)
-    stored = api.post("/agents", 201, name=f"accessible{width}")["name"]
+    api.post("/agents", 201, name=(stored := f"accessible{width}"))
     paths = ["/agents", "/agents/watch", f"/agents/{stored}/edit", "/new", "/chat", "/inbox", "/runs", "/runs/run_0"]
     paths += [f"/agents/{tab}" for tab in ("desk", "desk/prompts", "polish/debug", "desk/connect", "desk/config")]
     paths += [f"/chat/{run['session_id']}" for run in (team, waiting)] + [f"/inbox/{waiting['approvals'][0]['id']}"]
