@@ -5,6 +5,7 @@ import json
 import sys
 
 import pytest
+from pydantic_ai import RunContext, RunUsage
 
 from agentpool import AgentPool
 from agentpool.build.registry import build_catalogue
@@ -107,3 +108,16 @@ async def test_a_server_that_never_starts_holds_up_no_other_agent_and_no_listing
     async with asyncio.timeout(DEADLINE), pool_with("mute", timeout=DEADLINE * 10) as pool:
         assert "Hello" in (await pool["plain"].run("Hello")).content
         assert await build_catalogue(pool.get_context()).entries(pool.service.local_caller) == []
+
+
+async def test_a_stored_agents_tools_wait_only_for_their_own_server(monkeypatch):
+    monkeypatch.setattr("agentpool.tools.mcp.START_WAIT", 0)
+    servers = [
+        {"command": sys.executable, "args": ["-S", asking_server.__file__, version], "timeout": DEADLINE * 10}
+        for version in ("mute", MODERN)
+    ]
+    manifest = {"agents": {"desk": {"model": "scripted", "mcp_servers": servers}}}
+    async with asyncio.timeout(DEADLINE), AgentPool(manifest, db="memory") as pool:
+        _, [chosen] = build_catalogue(pool.get_context()).choose(["status"])
+        ctx = RunContext(deps=None, model=pool["desk"].model, usage=RunUsage())
+        assert list(await chosen.get_tools(ctx)) == ["status"]

@@ -127,9 +127,11 @@ class _ChosenTools(AbstractToolset[Any]):
         return await tool.source.call_tool(name, tool_args, ctx, tool.original)
 
     async def _list(self, ctx: RunContext[Any]) -> dict[str, _SourcedTool]:
-        """Wait for slow servers only if a chosen tool is missing."""
-        tools = await _list_tools(self._owners, ctx, START_WAIT)
-        return tools if tools.keys() >= set(self._names) else await _list_tools(self._owners, ctx, math.inf)
+        """Wait longer for slow servers only while a chosen tool is missing, since any of them may have it."""
+        for factor in (1, 2, 4, 8, 16):
+            if (tools := await _list_tools(self._owners, ctx, factor * START_WAIT)).keys() >= set(self._names):
+                return tools
+        return await _list_tools(self._owners, ctx, math.inf)
 
 
 async def _list_tools(owners: Iterable[ToolOwner], ctx: RunContext[Any], max_wait: float) -> dict[str, _SourcedTool]:
