@@ -31,7 +31,10 @@ class ExportBatch(NamedTuple):
 class UserService:
     """Acts on the users of the caller's workspace. `store.user_data` says what their data is."""
 
-    def __init__(self, database: Database, manifest: Callable[[], Manifest], accounts: ConnectedAccountService) -> None:
+    def __init__(
+        self, database: Database, manifest: Callable[[], Manifest], accounts: ConnectedAccountService | None = None
+    ) -> None:
+        """Without `accounts`, erasure deletes a user's tokens but does not ask their issuers to revoke them."""
         self._accounts = accounts
         self._database = database
         self._manifest = manifest
@@ -78,7 +81,8 @@ class UserService:
             await asyncio.sleep(MAX_STALENESS)  # until no process accepts the keys
         while await self._database.write(user_data.delete_some_sessions, owner):
             self._database.on_change()  # stops their runs
-        await self._accounts.disconnect_all(caller, owner.user)
+        if self._accounts:
+            await self._accounts.disconnect_all(caller, owner.user)
         await self._database.sync(_finish_erasure, caller, owner, self._manifest())
         self._database.on_change()
         try:

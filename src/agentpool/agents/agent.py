@@ -143,7 +143,7 @@ class Agent(MessageNode[Any, TOut]):
 
     def estimate_tokens(self, request: RunRequest) -> int:
         """The size of the first model request. Toolsets are left out, since listing them may need a server."""
-        versions = self.prompt_versions
+        versions = self.prompt_versions or PromptVersions()
         version = versions.by_name.get(request.options.prompt_version or versions.default) or PromptVersion()
         tools = [] if request.auxiliary else [tool.tool_def for tool in self._offered_tools if not tool.defer_loading]
         return estimate_input_tokens(request, version.prompt or self.system_prompt, tools)

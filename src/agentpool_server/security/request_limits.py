@@ -36,7 +36,8 @@ class RequestLimits:
         self._upload_share = max(MIN_UPLOAD_SHARE, 2 * self._size)
         self._uploading = Counter[tuple[str, str] | None]()
         """The bytes of each caller's large bodies that have not ended. Requests without a credential share None."""
-        self._readable_size = ByteSize(self._size).human_readable(separator=" ").replace(".0 ", " ")
+        readable = ByteSize(self._size).human_readable(decimal=self._size % 1000 == 0, separator=" ")
+        self._readable_size = readable.replace(".0 ", " ")
         self._too_large = f"The request's body is over the limit of {self._readable_size}."
 
     def check_content_length(self, headers: Headers) -> None:

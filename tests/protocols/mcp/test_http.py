@@ -52,7 +52,7 @@ def test_the_manifest_decides_how_large_a_body_may_be(daemon):
     assert post(daemon, INITIALIZE | {"padding": "x" * 5_000_000}).status_code == 200
     chunked = httpx2.post(f"{daemon.url}/mcp", content=iter([b" " * 6_000_001]), headers=HEADERS, timeout=DEADLINE)
     assert chunked.status_code == 413
-    assert "6000000 bytes" in chunked.json()["error"]["message"]
+    assert "6 MB" in chunked.json()["error"]["message"]
 
 
 @pytest.mark.soak

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import Field
 from pydantic_ai import RunContext, Tool
@@ -86,7 +86,7 @@ def shell_tool(config: ShellConfig) -> Tool[Any]:
             executor.approvals.notices[call.id] = _IN_EDITOR
             executor.turn.remember(f"{call.id}.in_editor", True)
 
-    tool = Tool(bash, args_validator=before_approval, sequential=True, metadata={"kind": "execute"})
+    tool = Tool(bash, args_validator=cast("Any", before_approval), sequential=True, metadata={"kind": "execute"})
     offered = tool.function_schema.json_schema["properties"]
     if sandbox.mode != "auto":
         del offered["unconfined"]
