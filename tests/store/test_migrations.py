@@ -138,6 +138,14 @@ async def test_each_step_is_logged_and_a_later_start_logs_nothing(released, capl
 
 
 @pytest.mark.soak
+def test_a_file_is_migrated_before_workers_start(tmp_path, start_daemon):
+    daemon = start_daemon(
+        manifest_in(tmp_path), "--workers", 2, "--protocol", "rest", "--db", released_file(tmp_path).url
+    )
+    assert "Migrating the database" in daemon.log.splitlines()[0]
+
+
+@pytest.mark.soak
 def test_a_kill_during_the_migration_changes_nothing(released, tmp_path, start_daemon):
     def contents():
         with connected(released) as (connection, metadata):

@@ -128,14 +128,22 @@ def _supervise(config: Path, db: str | None, protocols: list[str], reserved: soc
     if sys.platform == "win32":
         raise InvalidRequest("--workers is not available on Windows. Start daemons on several ports.")
     manifest = load_manifest(config)
-    if database_for(manifest, db).location is None:
+    database = database_for(manifest, db)
+    if database.location is None:
         raise InvalidRequest("Workers cannot share a database in memory. Name a file or PostgreSQL with --db.")
     rates = manifest.server.rate_limits
     if (rates.per_user or rates.per_agent) and rates.storage == "memory":
         logger.warning("Each worker counts rate limits for itself. To share them, set server.rate_limits.storage.")
     if bound := [what for protocol, what in _SINGLE_PROCESS_CLIENTS.items() if protocol in protocols]:
         logger.warning("These need a daemon without --workers: %s.", "; ".join(bound))
-    return process.run(WorkerSupervisor(reserved, count).serve())
+
+    async def serve_workers() -> int:
+        if database.path and database.path.exists():
+            async with database:  # which migrates it: a worker would not wait for another's long migration
+                pass
+        return await WorkerSupervisor(reserved, count).serve()
+
+    return process.run(serve_workers())
 
 
 def _serve_network(
