@@ -6,6 +6,6 @@ resources:
   - kubernetes/service.yaml
   - kubernetes/disruption-budget.yaml
 images:
-  - {name: agentpool, newName: agentpool, newTag: "0.1.0"}  # where you pushed yours
+  - {name: agentpool, newName: agentpool, newTag: "0.2.0"}  # where you pushed yours
 configMapGenerator:
   - {name: agentpool, files: [agents.yml]}  # named by its content, so that a change rolls out
