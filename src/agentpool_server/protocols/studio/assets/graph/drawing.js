@@ -95,8 +95,8 @@ function Step({ box, graph, marks }) {
   return html`<div class=${box.inner ? "step group" : "step"} data-step=${key} data-status=${status}
     data-tone=${toneOf(status)} title=${status ? `${label}: ${note || status}` : label} style=${boxStyle(box)}>
     ${breakpoints && breakable
-      ? html`<button type="button" class="face" aria-label="Break before ${label}" aria-pressed=${isSet}
-          onClick=${() => onBreakpoints(isSet ? others : [...others, key])}>${text}</button>`
+      ? html`<button type="button" class="face" aria-pressed=${isSet}
+          onClick=${() => onBreakpoints(isSet ? others : [...others, key])}><span class="spoken">Break before </span>${text}</button>`
       : html`<div class="face">${text}</div>`}
     ${box.inner && html`<${Canvas} placed=${box.inner} marks=${marks} />`}
   </div>`;
