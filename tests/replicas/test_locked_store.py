@@ -38,10 +38,10 @@ async def test_a_run_that_waits_for_a_lock_is_handed_on_at_shutdown(open_pool, d
     await submit(pool, script(hold := Hold()), caller=ADA, session="ada", detached=True)
     await async_wait_until(lambda: upstream.is_holding(hold))
     with psycopg.connect(db) as outsider:
-        outsider.execute(LOCK_ADA)  # so that handing this run on takes a while
         outsider.execute("SELECT pg_advisory_xact_lock(%s)", [advisory_key(("budget", BOB.workspace, "user", "bob"))])
         await submit(pool, "Hello", caller=BOB, session="bob", detached=True)
         await async_wait_until(lambda: "A write has waited" in caplog.text)
+        outsider.execute(LOCK_ADA)  # so that handing this run on takes a while
         await pool.service.runs.drain(0)
     assert status_in(db, "bob") == "queued"
 
