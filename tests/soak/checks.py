@@ -82,12 +82,16 @@ def figures(evidence):
 def _check_job(evidence, job):
     yield from _check_effects(evidence, job)
     runs = evidence.runs.get(job.name, [])
-    expected = (1,) if job.run_id or job.shown else (0, 1) if job.over_chat else (0,)
+    expected = (1,) if job.run_id or job.shown else (0, 1) if job.over_chat or job.refused else (0,)
     if len(runs) not in expected:
         yield f"it has {len(runs)} runs"
     if job.refused and not _has_spent(evidence, job.user):
         yield "it was refused, though its budget is not spent"
+    if job.refused and any(evidence.effects.get(order.name) for order in job.orders):
+        yield "it was refused, but took effect"
     for run in runs:
+        if job.refused and (run["error"] or {}).get("code") != "budget_exceeded":
+            yield f"it was refused, but its run is {run['status']}"
         if run["status"] not in ENDED:
             yield f"its run is still {run['status']}"
             continue

@@ -40,6 +40,7 @@ class Job:
 
     run_id: str | None = None
     refused: bool = False
+    """Whether it got a 429. So does a stored run whose budget is spent before its first model request."""
     steered: list = field(default_factory=list)
     """The steering messages that were acknowledged."""
     shown: dict | None = None
@@ -81,23 +82,22 @@ def carry_out(pool, job, daemon):
 
 def _invoke(pool, job, *, wait, via=None):
     body = {"input": job.name, "session_id": job.session, "wait": wait}
-    return pool.call(job.user, f"/agents/{job.node}/invoke", body, key=job.name, via=via)
+    status, reply = pool.call(job.user, f"/agents/{job.node}/invoke", body, key=job.name, via=via)
+    job.refused = status == HTTPStatus.TOO_MANY_REQUESTS and reply["code"] == "budget_exceeded"
+    assert job.refused or status in (HTTPStatus.OK, HTTPStatus.ACCEPTED), f"{job.name}: invoke gave {status} {reply}"
+    return None if job.refused else reply
 
 
 def _submit(pool, job, daemon=None):
-    status, run = _invoke(pool, job, wait=False, via=daemon)
-    job.refused = status == HTTPStatus.TOO_MANY_REQUESTS and run["error"]["code"] == "budget_exceeded"
-    if not job.refused:
-        assert status in (HTTPStatus.OK, HTTPStatus.ACCEPTED), f"{job.name}: invoke gave {status} {run}"
+    if run := _invoke(pool, job, wait=False, via=daemon):
         job.run_id = run["run_id"]
-    return not job.refused
+    return bool(run)
 
 
 def _follow(pool, job):
     """A repeat with the same idempotency key answers once the run has ended or waits."""
-    while True:
-        status, run = _invoke(pool, job, wait=True)
-        assert run.get("run_id") == job.run_id, f"{job.name}: a repeat for {job.run_id} gave {status} {run}"
+    while run := _invoke(pool, job, wait=True):
+        assert run["run_id"] == job.run_id, f"{job.name}: a repeat for {job.run_id} gave {run}"
         if run["status"] in ENDED:
             job.shown = {"status": run["status"], "output": run["output"]}
             return

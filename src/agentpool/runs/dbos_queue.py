@@ -25,7 +25,8 @@ _on_offer: Callable[[str], None] | None = None
 _taking: list[str] = []
 
 
-@DBOS.workflow(name=WORKFLOW, max_recovery_attempts=5, serialization_type=WorkflowSerializationFormat.PORTABLE)
+# No limit on attempts: a run counts its own recoveries, and replicas recover one entry many times over.
+@DBOS.workflow(name=WORKFLOW, max_recovery_attempts=None, serialization_type=WorkflowSerializationFormat.PORTABLE)
 def _take(run_id: str) -> None:
     # Not async, or DBOS would replace the event loop's executor. Not a step, since repeating it is harmless.
     _taking.append(run_id)
