@@ -6,7 +6,7 @@ import { navigate } from "../lib/address.js";
 import { post, send, url } from "../lib/api.js";
 import { useDraft } from "../lib/drafts.js";
 import { Check } from "../lib/forms.js";
-import { html, useState } from "../lib/preact.js";
+import { html, useRef, useState } from "../lib/preact.js";
 import { toast } from "../lib/states.js";
 import { Badge, Section, Tag } from "../lib/widgets.js";
 import { changeOf, CheckpointPanel } from "./checkpoint.js";
@@ -78,7 +78,10 @@ export function Debugger({ run, graph, checkpoints, stored, reload }) {
 function useBreakpoints({ run_id: runId, ended_at: ended }, stored) {
   const path = url`/runs/${runId}/breakpoints`;
   const [changed, setChanged] = useState(null);
-  const shown = changed ?? stored;
+  // The server drops a run's breakpoints as it ends, so the page keeps the last that it saw.
+  const last = useRef(stored);
+  if (!ended && stored.length) last.current = stored;
+  const shown = changed ?? last.current;
 
   function change(breakpoints) {
     setChanged(breakpoints);
