@@ -58,7 +58,7 @@ def test_a_library_whose_private_names_are_used_is_pinned_to_its_minor_version(r
         others = f"{major}.{minor + 1}", f"{major}.{minor - 1}.99" if minor else f"{major - 1}.99"
         return any(not any(other in specifier for other in others) for specifier in specifiers)
 
-    assert {"openai", "mcp"} <= (found := imported_privately())
+    assert {"pydantic-ai-slim", "mcp"} <= (found := imported_privately())
     assert {name for name in found | USED_THROUGH_OBJECTS if not is_pinned(name)} == set()
 
 

@@ -21,12 +21,24 @@ ENDINGS = "completed", "max_tokens", "refusal", "client_calls", "failed", "cance
 LONGEST = 40
 
 
+class NoFiles:
+    """A fake service for files, of which the generated logs have none."""
+
+    async def event_with_data(self, run_id, event, up_to):
+        return event
+
+    async def with_data(self, reply, up_to=None):
+        return reply
+
+
 @dataclass(frozen=True)
 class Log:
     events: list
     """There is no ending among them if the server stopped first."""
     breaks: int
     """A bit for each position after which a reader has to wait for more."""
+
+    files = NoFiles()
 
     def breaks_at(self, position):
         return self.breaks >> position & 1 or position == len(self.events)

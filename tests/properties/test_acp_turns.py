@@ -43,7 +43,7 @@ class Connection:
 
 class Runner:
     def __init__(self, log):
-        self.follow = log.follow
+        self.follow, self.files = log.follow, log.files
         self.asked = {i.id: i for event in log.events if isinstance(event, ev.RunWaiting) for i in event.interrupts}
 
     async def interrupt(self, caller, interrupt_id):

@@ -29,6 +29,7 @@ class Service:
 
     def __init__(self, log):
         self.runs, self.release, self.log = self, log.release, log
+        self.files = log.files
         self._states = (state for run, events in log.segments() for state in (run, stopped(run, events)))
 
     async def get(self, *_):

@@ -109,14 +109,13 @@ async def answer_to(pool, prompt, **fields):
 
 async def test_a_used_up_rate_is_a_429_on_every_protocol(open_pool):
     pool = await open_pool(rates={"per_user": "1/hour"})
-    app = assemble(
-        pool,
-        create_protocol_routes(pool, ["rest", "openai", "anthropic", "vercel", "agui", "a2a", "opencode"]),
-        allow_anonymous=False,
-    )
-    async with httpx2.AsyncClient(
-        transport=httpx2.ASGITransport(app), base_url="http://localhost", timeout=DEADLINE
-    ) as http:
+    protocols = create_protocol_routes(pool, ["rest", "openai", "anthropic", "vercel", "agui", "a2a", "opencode"])
+    transport = httpx2.ASGITransport(assemble(pool, protocols, allow_anonymous=False))
+    async with AsyncExitStack() as stack:
+        for protocol in protocols:
+            await stack.enter_async_context(protocol.lifespan())
+        client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", timeout=DEADLINE)
+        http = await stack.enter_async_context(client)
         assert (await http.post("/api/v1/agents/desk/invoke", json={"input": "Hi"})).status_code == 200
         session = (await http.post("/opencode/session")).json()["id"]
         opencode = (f"/opencode/session/{session}/message", {"parts": [{"type": "text", "text": "Hi"}]})

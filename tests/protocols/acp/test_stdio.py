@@ -32,7 +32,7 @@ async def test_what_a_tool_prints_goes_to_stderr(editor, session):
     [
         (b'{"jsonrpc": "2.0", "id": ', -32700),
         (b"\xff\xfe\xfd", -32700),
-        (b"[" * 100_000, -32700),
+        (b"[" * 100_000, -32600),  # refused by the limit on nesting, before it is parsed
         (b"[1]", -32600),
         (b'{"id": "a"}', -32600),
         (b'{"id": [], "method": "initialize"}', -32600),

@@ -11,7 +11,8 @@ import { Problem, useAction } from "./states.js";
 export function Form({ onSubmit, actions, children, ...rest }) {
   const [problem, setProblem] = useState(null);
   const [run, isBusy] = useAction(() => (setProblem(null), onSubmit()), setProblem);
-  return html`<form class="stack" aria-busy=${isBusy} onSubmit=${(event) => (event.preventDefault(), run())} ...${rest}>
+  return html`<form class="stack" aria-busy=${isBusy} onInput=${() => setProblem(null)}
+    onSubmit=${(event) => (event.preventDefault(), run())} ...${rest}>
     ${children}${problem && html`<${Problem} message=${problem} />`}
     <div class="actions">${actions}</div>
   </form>`;
