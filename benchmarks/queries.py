@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import random
 import sqlite3
 import statistics
@@ -152,7 +153,7 @@ async def upgrade(url: str) -> tuple[float, float]:
     began = time.perf_counter()
     async with database_at(url, Path()) as database:
         migrated = time.perf_counter()
-        await catch_up(database)
+        await catch_up(database, seconds=math.inf)
         return migrated - began, time.perf_counter() - migrated
 
 

@@ -72,9 +72,12 @@ async def keep_up(database: Database) -> None:
                 logger.error("Cannot index sessions: %s", error, exc_info=not isinstance(error, Unavailable))
 
 
-async def catch_up(database: Database, *, in_background: bool = False) -> None:
-    """Index until few rows are left, or for `SEARCH_WAIT`. In the background, use half of the writer's time instead."""
-    deadline = time.monotonic() + SEARCH_WAIT
+async def catch_up(database: Database, *, seconds: float | None = None, in_background: bool = False) -> None:
+    """Index until few rows are left, for at most `seconds` or `SEARCH_WAIT`.
+
+    In the background there is no limit, and indexing takes half of the writer's time.
+    """
+    deadline = time.monotonic() + (seconds or SEARCH_WAIT)
     while await database.read(_is_behind, BACKLOG):
         began = time.monotonic()
         if not await database.write(_index_batch):

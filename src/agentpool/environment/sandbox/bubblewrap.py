@@ -38,6 +38,10 @@ def prefix(program: str, view: SandboxView, config: SandboxConfig, cwd: Path) ->
         for path, kind in sorted(mounts.items()):
             if kind == "toolchain" and (real := view.toolchains[path]) != path and is_inside(real, [Path("/usr")]):
                 arguments += ["--symlink", str(real), str(path)]  # quicker than a mount
+            elif kind == "toolchain" and path.parts[1] == "etc" and os.access(path, os.R_OK) and path.is_file():
+                descriptors.append(os.open(path, os.O_RDONLY))
+                stack.callback(os.close, descriptors[-1])
+                arguments += ["--file", str(descriptors[-1]), str(path)]  # a copy is quicker than a mount too
             elif kind == "toolchain":
                 arguments += ["--ro-bind-try", str(view.toolchains[path]), str(path)]
             elif kind != "hidden":
