@@ -135,7 +135,7 @@ def _conditions(caller: Caller, filters: FeedbackQuery) -> list[ColumnElement[bo
     """An admin sees the workspace's feedback, and anyone else only what they gave."""
     conditions = [visible_to(caller)] + ([] if caller.is_admin else [feedback.c.user == caller.user])
     for column, value in (
-        (runs.c.node, filters.agent),
+        (runs.c.node + "", filters.agent),  # avoids the index of an agent's runs, most of which have no feedback
         (runs.c.prompt_version, filters.prompt_version),
         (runs.c.id, filters.run_id),
         (runs.c.session_id, filters.session_id),
