@@ -46,7 +46,7 @@ async def test_a_message_follows_its_alert_through_an_edit(upstream, receiver, h
         started = await pool.service.triggers.fire(me(pool), "monitor", input=answer(9))
         await async_wait_until(lambda: receiver.posts["hook"])
         await pool.reload(monitor(upstream, pager, alert(f"{receiver.url}/{hook}", **edit)))
-        receiver.answers.clear()
+        receiver.answers[hook].clear()  # an old address keeps failing, in case a retry is on its way there
         assert (await checked(pool, started.id)).alerts[1].delivery == "sent"
     assert receiver.posts[hook][-1].body["threshold"] == 5 and not receiver.posts["pager"]
 
