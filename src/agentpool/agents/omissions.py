@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic_ai import exceptions as ai
+from pydantic_ai.messages import INVALID_JSON_KEY
 
 from agentpool.agents.attachments import file_note, file_text
 from agentpool.messages import File, Message, Part, ProviderPart, Reasoning, Text, ToolCall, ToolResult, as_text
@@ -21,14 +22,16 @@ from agentpool.models.failures import describe_failure, is_overflow
 Omissions = Mapping[str, int]
 """What to leave out, keyed by `MESSAGE_ID/KIND`.
 
-The kinds are `text`, `calls` (their arguments), `replay` (reasoning and other provider data), `file-N`, `file-N-M` (a
-file in a result) and `result`. For `result` the value is the number of bytes to keep. For the others it is 0.
+The kinds are `text`, `malformed` (arguments that are not a JSON object), `calls` (all arguments), `replay` (reasoning
+and other provider data), `file-N`, `file-N-M` (a file in a result) and `result`. For `result` the value is the number
+of bytes to keep. For the others it is 0.
 """
 
 NATIVE_KEY = "omissions"
 REFUSED = "the model's provider refused the request that held it"
 OMITTED_TEXT = f"[This was left out, because {REFUSED}.]"
 OMITTED_RESULT = f"[The tool ran and succeeded. Its result was left out, because {REFUSED}.]"
+OMITTED_ARGUMENTS = f"[This call was made with arguments. They were left out, because {REFUSED}.]"
 SINGLE_FILE_TRIES = 4
 
 # What a refusal's wording blames: the content of a message, or the account, the model or a setting.
@@ -87,8 +90,12 @@ def candidates(
     if unanswered and unanswered[-1] is earlier[-1]:
         # The previous turn failed too, so the provider has never accepted a request with the last answer in it.
         last_answer = [f"{message.id}/text" for message in earlier if _is_answer(message)][-1:]
-        calls = [f"{message.id}/calls" for message in unanswered if message.calls]
-        options += [failed + calls, failed + calls + replayed + files + last_answer]
+        failed = failed + [f"{m.id}/malformed" for m in unanswered if any(map(_is_malformed, m.calls))]
+        options += [failed, failed + replayed + files + last_answer]
+        # A model that cannot see a call's arguments may make it again, but the session would otherwise be lost.
+        if _blames_content(refusal):
+            calls = [f"{message.id}/calls" for message in unanswered if message.calls]
+            options += [failed + calls, failed + calls + replayed + files + last_answer]
     distinct = dict.fromkeys(keys for option in options if (keys := frozenset(option).difference(known)))
     if distinct and not _blames_content(refusal):
         yield {}
@@ -154,8 +161,10 @@ def _apply_to_message(message: Message, omissions: Omissions) -> Message:
                 note = OMITTED_RESULT if part.outcome == "success" else OMITTED_TEXT  # or the model may call again
                 result = replace(part, content=note) if omits("text") else part
                 parts.append(_apply_to_result(result, refused, omissions.get(result_key(message.id))))
-            case ToolCall() if omits("calls"):
+            case ToolCall() if omits("malformed") and _is_malformed(part):
                 parts.append(replace(part, arguments={}, native=None))
+            case ToolCall() if omits("calls"):
+                parts.append(replace(part, arguments={"note": OMITTED_ARGUMENTS}, native=None))
             case Text() | ToolCall() if omits("replay"):
                 parts.append(replace(part, native=None))
             case Reasoning() | ProviderPart() if omits("replay") or omits("text"):
@@ -182,6 +191,11 @@ def _file_keys(messages: Sequence[Message]) -> list[str]:
             elif isinstance(part, ToolResult):
                 keys += [f"{message.id}/file-{index}-{n}" for n in range(len(part.files))]
     return keys
+
+
+def _is_malformed(call: ToolCall) -> bool:
+    """Whether the arguments could not be parsed, so that the tool did not run."""
+    return call.arguments.keys() == {INVALID_JSON_KEY}
 
 
 def _has_provider_data(part: Any) -> bool:

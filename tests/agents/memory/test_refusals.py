@@ -54,6 +54,24 @@ async def test_the_model_knows_that_a_tool_ran_when_its_result_is_left_out(desk_
     assert "The tool ran and succeeded" in words_in(api.accepted[-1])
 
 
+async def test_refusals_without_a_cause_never_hide_the_arguments_of_a_call_that_ran(desk_on):
+    calls = [*call(what="order 7"), ("call", ['{"what": "unfinis'])]
+    desk, api = await desk_on("chat", answers=[calls, *[refusal(400, "Bad Request")] * 20])
+    for prompt in ("look it up", "try again"):
+        with pytest.raises(RunError, match="Bad Request"):
+            await desk.run(prompt, session_id="s")
+    assert all("order 7" in words_in(request) for request in api.accepted[1:])
+    assert "unfinis" not in words_in(api.accepted[-1])
+
+
+async def test_arguments_that_the_provider_refuses_give_way_to_a_note(desk_on):
+    desk, api = await desk_on("chat", answers=[call(what=FORBIDDEN)])
+    with pytest.raises(RunError, match="content management policy"):
+        await desk.run("look it up", session_id="s")
+    assert (await desk.run("try again", session_id="s")).content == "ok"
+    assert "This call was made with arguments" in words_in(api.accepted[-1])
+
+
 async def test_the_result_of_a_clients_tool_is_not_left_out_of_its_own_turn(desk_on):
     desk, api = await desk_on("chat", answers=[call()], tool="pay")
     options = RunOptions(client_tools=(ClientTool("pay", None, {"type": "object"}),))
