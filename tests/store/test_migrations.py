@@ -30,7 +30,7 @@ from tests.support.daemon import DEADLINE, async_wait_until, child_env
 RELEASED = FOLDER / "0.1.0.db"
 HOUR = 3600 * 10**6
 NOW = time.time_ns() // 1000
-STEPS = int(schema.REVISION) - 1
+STEPS = 8
 UPGRADE_UNTIL_KILLED = """
 import asyncio, logging, pathlib, signal, sys
 from agentpool.store import location, migrations

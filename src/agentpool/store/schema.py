@@ -18,7 +18,6 @@ from sqlalchemy import (
     Boolean,
     Column,
     ColumnElement,
-    Connection,
     Dialect,
     ForeignKey,
     Index,
@@ -43,7 +42,7 @@ from agentpool.records import AlertCheck
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store.event_batches import StoredBatch
 
-REVISION = "0013"
+REVISION = "0002"
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -127,6 +126,21 @@ def _partial(condition: str) -> dict[str, Any]:
     return {"sqlite_where": text(condition)}
 
 
+def _add_full_text_index(table: Table, index: str, *, postgresql: list[str], fts5_options: str = "") -> None:
+    """Create an index of the table's `terms` together with the table. The terms of a row must never be updated."""
+    sqlite = [
+        f"CREATE VIRTUAL TABLE {index}"
+        f" USING fts5(terms, content={table.name}, content_rowid=number, tokenize=ascii{fts5_options})",
+        f"CREATE TRIGGER {index}_insert AFTER INSERT ON {table.name} BEGIN"
+        f" INSERT INTO {index} (rowid, terms) VALUES (new.number, new.terms); END",
+        f"CREATE TRIGGER {index}_delete AFTER DELETE ON {table.name} BEGIN"
+        f" INSERT INTO {index} ({index}, rowid, terms) VALUES ('delete', old.number, old.terms); END",
+    ]
+    for dialect, statements in ("sqlite", sqlite), ("postgresql", postgresql):
+        for statement in statements:
+            event.listen(table, "after_create", DDL(statement).execute_if(dialect=dialect))
+
+
 UNFINISHED = "ended_at IS NULL"
 NOT_INDEXED = "is_indexed = FALSE"
 HAS_GRANTS = "grants <> '[]'"
@@ -198,24 +212,12 @@ search_entries = Table(
     Index("search_entries_of_name", "named_session_id", **_partial("named_session_id IS NOT NULL")),
 )
 
-_SEARCH_INDEX = {
-    "sqlite": [
-        "CREATE VIRTUAL TABLE search_index"
-        " USING fts5(terms, content=search_entries, content_rowid=number, tokenize=ascii, columnsize=0)",
-        "CREATE TRIGGER search_entry_added AFTER INSERT ON search_entries BEGIN"
-        " INSERT INTO search_index (rowid, terms) VALUES (new.number, new.terms); END",
-        "CREATE TRIGGER search_entry_deleted AFTER DELETE ON search_entries BEGIN"
-        " INSERT INTO search_index (search_index, rowid, terms) VALUES ('delete', old.number, old.terms); END",
-    ],
-    "postgresql": [f"CREATE INDEX search_index ON search_entries USING gin ({SEARCH_VECTOR})"],
-}
-
-
-@event.listens_for(search_entries, "after_create")
-def create_search_index(table: Table, connection: Connection, **_: Any) -> None:
-    for statement in _SEARCH_INDEX[connection.dialect.name]:
-        connection.exec_driver_sql(statement)
-
+_add_full_text_index(
+    search_entries,
+    "search_index",
+    fts5_options=", columnsize=0",
+    postgresql=[f"CREATE INDEX search_index ON search_entries USING gin ({SEARCH_VECTOR})"],
+)
 
 runs = Table(
     "runs",
@@ -646,32 +648,15 @@ knowledge_chunks = Table(
     sqlite_autoincrement=True,  # processes keep vectors in memory by this number
 )
 
-# The full-text index of `knowledge_chunks.terms`. A chunk is never updated.
-for _dialect, _statement in (
-    (
-        "sqlite",
-        "CREATE VIRTUAL TABLE knowledge_index"
-        " USING fts5(terms, content=knowledge_chunks, content_rowid=number, tokenize=ascii)",
-    ),
-    (
-        "sqlite",
-        "CREATE TRIGGER knowledge_index_insert AFTER INSERT ON knowledge_chunks BEGIN"
-        " INSERT INTO knowledge_index (rowid, terms) VALUES (new.number, new.terms); END",
-    ),
-    (
-        "sqlite",
-        "CREATE TRIGGER knowledge_index_delete AFTER DELETE ON knowledge_chunks BEGIN"
-        " INSERT INTO knowledge_index (knowledge_index, rowid, terms) VALUES ('delete', old.number, old.terms); END",
-    ),
-    (
-        "postgresql",
-        "ALTER TABLE knowledge_chunks"
-        " ADD lexemes tsvector GENERATED ALWAYS AS (to_tsvector('simple', terms)) STORED,"
+_add_full_text_index(
+    knowledge_chunks,
+    "knowledge_index",
+    postgresql=[
+        "ALTER TABLE knowledge_chunks ADD lexemes tsvector GENERATED ALWAYS AS (to_tsvector('simple', terms)) STORED,"
         " ALTER lexemes SET STORAGE MAIN",
-    ),
-    ("postgresql", "CREATE INDEX knowledge_index ON knowledge_chunks USING gin (lexemes)"),
-):
-    event.listen(knowledge_chunks, "after_create", DDL(_statement).execute_if(dialect=_dialect))
+        "CREATE INDEX knowledge_index ON knowledge_chunks USING gin (lexemes)",
+    ],
+)
 
 knowledge_terms = Table(
     "knowledge_terms",

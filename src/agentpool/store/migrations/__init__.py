@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from itertools import count
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select
@@ -30,7 +30,7 @@ def upgrade(connection: Connection) -> None:
         version.create(connection)
         connection.execute(version.insert().values(version_num=schema.REVISION))
     elif stored != schema.REVISION:
-        _migrate(connection, stored)
+        _migrate(connection)
 
 
 def stored_revision(connection: Connection) -> str | None:
@@ -50,18 +50,20 @@ def stored_revision(connection: Connection) -> str | None:
     return stored
 
 
-def _migrate(connection: Connection, stored: str) -> None:
-    """Progress is logged as warnings, which every command shows, since a large database makes it wait."""
+def run_steps(*steps: Iterable[Callable[[], None]]) -> None:
+    """Call the functions of each step of a migration. Progress is logged as warnings, which every command shows."""
+    began = time.monotonic()
+    for number, functions in enumerate(steps, 1):
+        for function in functions:
+            function()
+        logger.warning("Migration step %d of %d is done, after %.1f s", number, len(steps), time.monotonic() - began)
+
+
+def _migrate(connection: Connection) -> None:
     from alembic import command
     from alembic.config import Config
 
-    steps = int(schema.REVISION) - int(stored or 0)
-    numbers, began = count(1), time.monotonic()
-
-    def log_step(**_: object) -> None:
-        logger.warning("Migration step %d of %d is done, after %.1f s", next(numbers), steps, time.monotonic() - began)
-
     logger.warning("Migrating the database to format %s. If this is interrupted, it stays as it was.", schema.REVISION)
-    config = Config(attributes={"connection": connection, "version_table": version.name, "on_version_apply": log_step})
+    config = Config(attributes={"connection": connection, "version_table": version.name})
     config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
     command.upgrade(config, "head")
