@@ -4,7 +4,7 @@ from threading import Barrier
 import httpx2
 
 from agentpool import AgentPool, MessageNode
-from agentpool.nodes.node import Suspended
+from agentpool.nodes.turn import Suspended
 from agentpool_server import create_app
 from tests.rest_api.client import text_of, until
 from tests.support import shop

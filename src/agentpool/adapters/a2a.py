@@ -44,7 +44,8 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.manifest import A2aAgentConfig
 from agentpool.messages import ChatMessage, File, as_text, matches_media_type
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Turn
+from agentpool.nodes.turn import Suspended
 
 logger = logging.getLogger(__name__)
 

@@ -24,7 +24,8 @@ from agentpool.ids import new_id
 from agentpool.interrupts import Answer
 from agentpool.messages import ToolCall, as_json
 from agentpool.network import connection_problem
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.response_limits import limit_response
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)

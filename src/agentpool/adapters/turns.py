@@ -21,8 +21,9 @@ from agentpool.interrupts import Answer
 from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text, since_summary
 from agentpool.models import describe_failure
 from agentpool.models.message_conversion import NO_RESULT
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Turn
 from agentpool.nodes.transcript import Transcript, readable_files
+from agentpool.nodes.turn import Suspended
 from agentpool.records import Cursor
 from agentpool.store.notes import SessionNotes
 

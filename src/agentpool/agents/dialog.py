@@ -7,7 +7,8 @@ from typing import Any
 
 from agentpool.interrupts import Answer, InterruptKind
 from agentpool.messages import ToolCall, as_json
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.requests import Caller
 
 

@@ -17,7 +17,7 @@ from agentpool.models import message_conversion
 from agentpool.models.lowlevel.stream_tap import StreamTap
 from agentpool.models.request_recorder import current_recorder
 from agentpool.nodes.files import check_sizes
-from agentpool.nodes.node import Suspended
+from agentpool.nodes.turn import Suspended
 from agentpool.requests import RunOptions
 
 

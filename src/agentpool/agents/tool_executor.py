@@ -44,7 +44,8 @@ from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
 from agentpool.nodes.files import size_problem, split_files
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.store.memories import UserMemory
 from agentpool.threads import FunctionExecutor
 from agentpool.tools.policy import label_all_asking, tool_caller

@@ -27,8 +27,9 @@ from agentpool.graphs.plan_run import PlanRun, StepJob, join_replies, stop_reaso
 from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.checkpoints import StepVisit
 from agentpool.nodes.history import NO_HISTORY
-from agentpool.nodes.node import AnyNode, Graph, MessageNode, Suspended, Team, Turn
+from agentpool.nodes.node import AnyNode, Graph, MessageNode, Team, Turn
 from agentpool.nodes.plan import Plan, connection_plan, describe_failures, team_reply
+from agentpool.nodes.turn import Suspended
 
 MAX_PARALLEL_ITEMS = 10
 """For each step that maps over a list."""

@@ -11,7 +11,8 @@ from urllib.parse import quote
 from agentpool.errors import Failure, RunError
 from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.messages import ChatMessage, Message, Reply, as_json, now
-from agentpool.nodes.node import ActiveRun, Member, Suspended, Turn, as_node
+from agentpool.nodes.node import Member, Turn, as_node
+from agentpool.nodes.turn import ActiveRun, Suspended
 from agentpool.store.journal import StoredCheckpoint
 
 EVERY_STEP = "*"
@@ -37,7 +38,7 @@ def reporting_status(report: Callable[[Progress, Failure | None], None]) -> Gene
         report(status, failure)
 
 
-def breakpoints_of(run: ActiveRun) -> tuple[str, ...]:
+def breakpoints_of(run: ActiveRun[Any]) -> tuple[str, ...]:
     """The run's breakpoints. If the latest pause was answered with `ONE_STEP`, every step has one."""
     answers = (answer for key, answer in reversed(run.answers.items()) if "#breakpoint:" in key)
     is_stepping = (latest := next(answers, None)) and latest.value == ONE_STEP

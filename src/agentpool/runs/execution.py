@@ -21,8 +21,9 @@ from agentpool.manifest.settings import RunLimitsConfig
 from agentpool.messages import ChatMessage, Message, Reply, Usage, now
 from agentpool.nodes.checkpoints import pause_before_run
 from agentpool.nodes.hooks import RunCompletedNotice
-from agentpool.nodes.node import ActiveRun, AnyNode, HostContext, Suspended, Turn
+from agentpool.nodes.node import AnyNode, HostContext, Turn
 from agentpool.nodes.transcript import Transcript
+from agentpool.nodes.turn import ActiveRun, Suspended
 from agentpool.observability.observer import RunObserver
 from agentpool.records import RunStatus
 from agentpool.runs import approvals, inputs, replacements, resent, steering, transitions
@@ -94,7 +95,6 @@ class RunExecution:
             caller=claim.request.caller,
             session=claim.session,
             state=claim.session.state,
-            pipeline=_PIPELINE,
             journal=Journal(claim.journal.rows, self.log.record),
             answers=claim.answers,
             on_usage=self._check_limits,
@@ -260,6 +260,7 @@ class RunExecution:
         transcript.messages += written
         turn = Turn(
             run=self._active,
+            pipeline=_PIPELINE,
             node=AuxiliaryAgent(self._node) if request.auxiliary else self._node,
             input=inputs.input_of(request, run_input.new),
             transcript=transcript,

@@ -47,7 +47,7 @@ async def follow_handoffs(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], no
     turn.transcript.node = handoff.node
     turn.emit(SpeakerChanged(turn.session_id, handoff.node, node.name, handoff.reason if is_new else None))
     is_back = any(t.node.name == handoff.node and t.transcript is turn.transcript for t in _lineage(turn))
-    return await turn.run.pipeline.hand_over(turn, targets[handoff.node], is_back=is_back)
+    return await turn.pipeline.hand_over(turn, targets[handoff.node], is_back=is_back)
 
 
 async def _speakers(turn: Turn) -> dict[str, str]:

@@ -17,7 +17,8 @@ from agentpool.messages import ChatMessage, Message, Reply, TeamRun
 from agentpool.nodes.contexts import MiddlewareContext
 from agentpool.nodes.history import load_history
 from agentpool.nodes.hooks import Hook, Middleware, Refused
-from agentpool.nodes.node import AnyNode, Suspended, Turn
+from agentpool.nodes.node import AnyNode, Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.runs.files import with_data
 from agentpool.runs.outcomes import REPLY, as_reply, as_run_error, storable
 from agentpool.runs.transitions import default_title

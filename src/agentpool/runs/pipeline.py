@@ -21,8 +21,9 @@ from agentpool.graphs.outline import stored_outline
 from agentpool.messages import ChatMessage, File, Message, Reply, Usage, as_json
 from agentpool.nodes.checkpoints import reporting_status, take_step
 from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow, load_history
-from agentpool.nodes.node import AnyNode, Graph, Member, Suspended, Turn
+from agentpool.nodes.node import AnyNode, Turn
 from agentpool.nodes.transcript import Transcript
+from agentpool.nodes.turn import Suspended
 from agentpool.runs import steering
 from agentpool.runs.files import exchange_files, keep_files, with_data
 from agentpool.runs.handoffs import follow_handoffs
@@ -136,6 +137,10 @@ _all_stages: Handler = reduce(lambda inner, stage: partial(stage, inner), revers
 class TurnPipeline:
     """Runs turns through the stages. Nodes call it through `Turn`, which documents these methods."""
 
+    step = staticmethod(take_step)
+    run_graph = staticmethod(run_graph)
+    take_steering = staticmethod(steering.take)
+
     async def run(self, turn: Turn) -> Reply:
         """Raises `RunError` for every kind of failure, and `Suspended` if the turn waits for answers."""
         with turn.meter.charging():
@@ -165,6 +170,7 @@ class TurnPipeline:
         transcript.muted = turn.transcript.muted
         child = Turn(
             run=turn.run,
+            pipeline=self,
             node=node,
             input=message,
             transcript=transcript,
@@ -200,15 +206,6 @@ class TurnPipeline:
             handed_back=is_back,
         )
         return await self._run_child(child, None)
-
-    async def step(self, turn: Turn, name: str, member: Member, value: Any) -> Any:
-        return await take_step(turn, name, member, value)
-
-    async def run_graph(self, turn: Turn, graph: Graph) -> Reply:
-        return await run_graph(turn, graph)
-
-    async def take_steering(self, turn: Turn) -> list[Message]:
-        return await steering.take(turn)
 
     async def _run_child(self, turn: Turn, time_limit: float | None) -> ChatMessage[Any]:
         """Record the reply or the failure, so that a replay does not run the turn again."""

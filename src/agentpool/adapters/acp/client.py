@@ -36,7 +36,8 @@ from agentpool.errors import AgentPoolError, Failure, RunError, Unavailable
 from agentpool.events import Event, PlanEntry, PlanUpdated, RunWaiting
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, File, StopReason, Usage
-from agentpool.nodes.node import HostContext, Suspended, Turn
+from agentpool.nodes.node import HostContext, Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.records import Run
 from agentpool.store import interrupts
 from agentpool.store.journal import JournalKey

@@ -27,7 +27,8 @@ from agentpool.interrupts import Answer
 from agentpool.manifest import AcpAgentConfig
 from agentpool.manifest.tools import SandboxConfig, ShellConfig
 from agentpool.messages import FileChange, Outcome, ToolCall, ToolKind, ToolResult, as_json
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.tools.policy import EXTERNAL_RULE, Floor, ToolRule
 
 ContentBlock = (

@@ -24,7 +24,8 @@ from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
 from agentpool.nodes.files import as_file
 from agentpool.nodes.history import SINCE_SUMMARY
-from agentpool.nodes.node import MessageNode, Suspended, Turn
+from agentpool.nodes.node import MessageNode, Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.threads import run_in_thread
 
 _PAUSED_AT_KEY = "paused_at"

@@ -47,8 +47,9 @@ from agentpool.interrupts import Answer
 from agentpool.messages import ChatMessage, Message, ToolCall, as_json, as_text, since_summary
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.checkpoints import StepVisit, breakpoints_of, has_breakpoint
-from agentpool.nodes.node import MessageNode, Suspended, Turn
+from agentpool.nodes.node import MessageNode, Turn
 from agentpool.nodes.plan import Plan
+from agentpool.nodes.turn import Suspended
 
 _THREAD_NOTE = "langgraph"
 """Holds the graph's `thread` of checkpoints, and the id of the last message `seen`."""

@@ -20,7 +20,8 @@ from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, Outcome, Part, Reasoning, Text, ToolCall, ToolResult, as_json
 from agentpool.models.message_conversion import provider_id
 from agentpool.nodes.checkpoints import StepVisit
-from agentpool.nodes.node import MessageNode, Suspended, Turn
+from agentpool.nodes.node import MessageNode, Turn
+from agentpool.nodes.turn import Suspended
 
 _Task = Mapping[str, Any]
 """An item of the `tasks` stream, which reports the start or the end of one run of a node."""

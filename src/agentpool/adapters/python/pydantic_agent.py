@@ -25,7 +25,8 @@ from agentpool.models import describe_failure
 from agentpool.models.lowlevel import types_from_output_spec
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import AgentContext
-from agentpool.nodes.node import Suspended, Turn
+from agentpool.nodes.node import Turn
+from agentpool.nodes.turn import Suspended
 from agentpool.requests import RunOptions
 from agentpool.store.journal import JournalKey
 

@@ -13,7 +13,7 @@ from pydantic_ai.exceptions import ToolFailed
 from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.events import PlanEntry, PlanUpdated
 from agentpool.messages import Message, as_json, as_text
-from agentpool.nodes.node import Suspended
+from agentpool.nodes.turn import Suspended
 
 
 class TodoItem(BaseModel):
