@@ -12,6 +12,7 @@ from agentpool.errors import BudgetExceeded
 from agentpool.events import RunCompleted, TextDelta
 from agentpool.messages import now
 from agentpool.requests import Caller
+from agentpool.store import balances, schema
 from tests.adapters.acp_programs.pools import desk, serving
 from tests.automation.pools import FREQUENT, served
 from tests.automation.receiver import receiving
@@ -183,3 +184,30 @@ async def test_a_trigger_is_charged_and_reports_a_spent_budget_instead_of_firing
     async with served(config) as pool:
         await async_wait_until(lambda: "started no run. This workspace's budget" in caplog.text)
         assert await usage(pool, "agent", "cost") == {"desk": (CENT,)}
+
+
+async def test_a_missed_heartbeat_alone_frees_no_reservation(open_pool, store):
+    """After an outage every heartbeat is old. Only maintenance knows how long to wait for the next."""
+    pool = await open_pool(db=store.url)
+    database, accounts = pool.get_context().storage, balances.accounts_of(pool.manifest.limits.budgets, ADA)
+
+    def reserve_twice(connection):
+        balances.reserve(connection, "first", "silent process", accounts, None)
+        return [balances.reserve(connection, "second", "other process", accounts, None) for _ in range(2)]
+
+    assert await database.write(reserve_twice) == accounts * 2
+    assert await attempt(pool, ADA) == "completed"
+
+
+async def test_requests_whose_reservations_lapsed_are_charged_and_none_follows_them(open_pool, upstream):
+    pool = await open_pool()
+    prompt, database = script(hold := Hold()), pool.get_context().storage
+    frozen = [await submit(pool, prompt, caller=ADA) for _ in range(2)]
+    await async_wait_until(lambda: len(upstream.requests_for(prompt)) == 2)
+    await database.write(lambda connection: connection.execute(schema.reservations.delete()))
+    assert [await attempt(pool, ADA) for _ in range(4)] == [*["completed"] * 3, "budget_exceeded"]
+    upstream.release(hold)
+    for run in frozen:
+        await outcome_of(pool, run)
+    assert await usage(pool, "user", "cost", caller=ADA) == {"ada": (pytest.approx(5 * CENT),)}
+    assert await attempt(pool, ADA) == "budget_exceeded"

@@ -316,7 +316,9 @@ class RunMaintenance:
 
     async def _recover(self) -> None:
         process_id = self._dispatcher.process_id
-        orphans, overdue = await self._database.read(_orphaned_and_overdue, process_id)
+        orphans, overdue, has_lapsed = await self._database.read(_left_behind, process_id)
+        if has_lapsed:
+            await self._database.write(balances.release_dead, process_id)
         await self._dispatcher.recover([run for run in orphans if self._is_ours(run)])
         for run in filter(self._is_ours, overdue):
             await self._database.write(transitions.expire, run.id, process_id)
@@ -327,18 +329,17 @@ class RunMaintenance:
         return used or self.recovers_all
 
 
-def _orphaned_and_overdue(connection: Connection, process_id: str) -> tuple[list[Run], list[Run]]:
-    """The runs of dead processes, and the runs whose interrupts are overdue."""
+def _left_behind(connection: Connection, process_id: str) -> tuple[list[Run], list[Run], bool]:
+    """The runs of dead processes, the runs whose interrupts are overdue, and whether any reservation has lapsed."""
     overdue = [runs.by_id(connection, run_id) for run_id in interrupts.overdue_runs(connection)]
     alone = runs.owning_processes(connection) <= {process_id}
     orphans = [] if alone else runs.orphans(connection, {process_id, *processes.live_ids(connection)})
-    return orphans, [run for run in overdue if run]
+    return orphans, [run for run in overdue if run], bool(balances.dead_holders(connection, process_id))
 
 
 def _prune(connection: Connection) -> int:
     """Returns the size of the larger batch that was deleted, which shows whether more is left."""
     processes.prune(connection)
-    balances.prune(connection)
     return max(
         logs.prune(connection, now() - EVENT_RETENTION),
         logs.prune_checkpoints(connection, now() - CHECKPOINT_RETENTION),

@@ -2,7 +2,7 @@
 
 A model request reserves the most that it can cost. A request whose maximum is unknown, or more than the budget has
 left, is *uncovered*. A budget admits one of those at a time, and only while something is left after all other
-reservations. So spending passes a budget by at most the cost of one request.
+reservations. So spending passes a budget by at most the cost of one request, unless reservations lapse.
 """
 
 from __future__ import annotations
@@ -42,6 +42,9 @@ _BALANCE = PreparedStatement(
         func.sum(reservations.c.amount).label("reserved"),
         (func.count() - func.count(reservations.c.amount)).label("uncovered"),
     ).where(_of_account(reservations))
+)
+_OTHER_HOLDERS = PreparedStatement(
+    select(reservations.c.process_id).distinct().where(reservations.c.process_id != bindparam("own"))
 )
 _INSERT = PreparedStatement(reservations.insert())
 _DELETE = PreparedStatement(reservations.delete().where(reservations.c.id == bindparam("id")))
@@ -128,8 +131,6 @@ def reserve(
     except BudgetExceeded as refusal:
         return refusal
     if full := next((balance.account for balance in balances if not balance.admits(amount)), None):
-        of_dead_process = reservations.c.process_id.not_in({process_id, *processes.live_ids(connection)})
-        connection.execute(reservations.delete().where(matching(reservations, **full.columns), of_dead_process))
         return full
     owner = {"id": reservation_id, "process_id": process_id}
     rows = [{**owner, **each.account.columns, "amount": amount if each.covers(amount) else None} for each in balances]
@@ -142,11 +143,18 @@ def release(connection: Connection, reservation_id: str) -> None:
     _DELETE.execute(connection, [{"id": reservation_id}])
 
 
-def prune(connection: Connection) -> None:
-    """Delete the reservations of dead processes. `reserve` does that only in a budget that is full."""
-    owners = set(connection.scalars(select(reservations.c.process_id).distinct()))
-    if dead := owners - processes.live_ids(connection):
-        connection.execute(reservations.delete().where(reservations.c.process_id.in_(dead)))
+def dead_holders(connection: Connection, process_id: str) -> set[str]:
+    """The other processes that hold reservations and have no recent heartbeat."""
+    others = {row["process_id"] for row in _OTHER_HOLDERS.fetch(connection, own=process_id)}
+    return others and others - processes.live_ids(connection)
+
+
+def release_dead(connection: Connection, process_id: str) -> None:
+    """Delete the reservations of dead processes. Just after an outage, living ones would count as dead too."""
+    locks.lock(connection, "dead reservations")
+    announce(connection, TOPIC)
+    dead = dead_holders(connection, process_id)
+    connection.execute(reservations.delete().where(reservations.c.process_id.in_(dead)))
 
 
 def spent_by_name(connection: Connection, workspace: str, scope: BudgetScope, since: datetime) -> dict[str, int]:
