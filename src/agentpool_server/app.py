@@ -71,14 +71,19 @@ def create_protocol_routes(pool: AgentPool, protocols: Iterable[str] | None) -> 
 
 
 @asynccontextmanager
-async def serving(pool: AgentPool, protocols: Sequence[ProtocolRoutes]) -> AsyncGenerator[None]:
-    """Start the pool, the protocols' lifespans and a daemon's background services."""
+async def serving(pool: AgentPool, protocols: Sequence[ProtocolRoutes], url: str | None = None) -> AsyncGenerator[None]:
+    """Start the pool, the protocols' lifespans and the background services of a daemon, whose address is `url`."""
+    database = pool.get_context().storage
+    database.is_starting_daemon = True
     async with pool, AsyncExitStack() as stack:
         for protocol in protocols:
             await stack.enter_async_context(protocol.lifespan())
         await pool.service.runs.adopt_orphans()
         await pool.deliver_notices()
         await stack.enter_async_context(pool.service.triggers.running())
+        if url:
+            await pool.service.notifier.record_daemon(url)
+        database.is_starting_daemon = False
         yield
 
 
@@ -105,18 +110,15 @@ def assemble(
     async def on_error(request: Request, error: Exception) -> Response:
         return error_response(request.scope, error)
 
-    async def health(request: Request) -> Response:
-        return JSONResponse({"status": "ok"})
-
     async def readiness(request: Request) -> Response:
         try:
             await pool.service.runs.check_ready()
         except Unavailable as error:
-            return JSONResponse({"status": "unavailable", "detail": str(error)}, 503)
+            return _not_ready(str(error))
         return JSONResponse({"status": "ready"})
 
     open_routes: list[BaseRoute] = [
-        Route("/health", health),
+        Route("/health", _health),
         Route("/readiness", readiness),
         *sign_in_routes(pool.service),
     ]
@@ -150,6 +152,15 @@ def assemble(
     app.router.redirect_slashes = False
     app.state.pool = pool  # for agents' own routes, which get it as `request.state.pool`
     return app
+
+
+def waiting_app(pool: AgentPool) -> Starlette:
+    """The app of a daemon whose database keeps it from starting. All but `/health` gets 503 with the reason."""
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return _not_ready(pool.get_context().storage.outage or "The server is starting.")
+
+    return Starlette(routes=[Route("/health", _health)], exception_handlers={HTTPException: refuse})
 
 
 class StartupApp:
@@ -212,6 +223,14 @@ def _error_response(protocols: Sequence[ProtocolRoutes], scope: Scope, error: Ex
     if status == 401 and is_under(scope, [FILES_PREFIX]):
         response.headers.append("www-authenticate", BROWSER_CHALLENGE)
     return response
+
+
+async def _health(request: Request) -> Response:
+    return JSONResponse({"status": "ok"})
+
+
+def _not_ready(reason: str) -> Response:
+    return JSONResponse({"status": "unavailable", "detail": reason}, 503)
 
 
 def _problem_details(status: int, message: str) -> Response:

@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 
 from agentpool import open_files
+from agentpool.cancellation import in_background
 from agentpool.errors import Unavailable
 from agentpool_server.connections import ConnectionLimits, LimitedHttpProtocol
 
 if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
     from agentpool.pool import AgentPool
     from agentpool_server.reloader import ManifestReloader
     from agentpool_server.security.guard import LocalAdminPolicy
@@ -29,6 +32,7 @@ KEEP_ALIVE = 75
 """Seconds. Longer than clients and proxies keep idle connections, so a close never races with a new request."""
 
 BACKLOG = 4096
+OUTAGE_CHECK_INTERVAL = 0.2
 
 CLOSE_TIMEOUT = 5
 """Seconds that responses have to reach their clients after the runs have stopped."""
@@ -71,32 +75,17 @@ async def serve(
 
     The port opens for the `first` protocol. The others then load in a thread.
     """
-    from agentpool_server.app import StartupApp, serving  # slow to import, and would delay `reserve`
+    from agentpool_server.app import StartupApp, serving, waiting_app  # slow to import, and would delay `reserve`
 
     app = StartupApp(pool, first, allow_anonymous=allow_anonymous, local_admins=local_admins)
     limits = _connection_limits(pool)
-    protocol: Any = partial(LimitedHttpProtocol, limits=limits)
-    config = uvicorn.Config(
-        app,
-        http=protocol,
-        backlog=BACKLOG,
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        ws_max_size=2 * pool.manifest.server.max_body_size,  # a message just over the limit still gets an error
-        timeout_keep_alive=KEEP_ALIVE,
-        timeout_graceful_shutdown=CLOSE_TIMEOUT,
-    )
-    config.load()
-    server = _Server(config)
-    async with serving(pool, [first]), AsyncExitStack() as lifespans:
-        await pool.service.notifier.record_daemon(url_of(reserved))
-        with _listen_errors(*reserved.getsockname()[:2]):
-            reserved.listen(config.backlog)
+    server = _create_server(app, pool, limits)
+    async with in_background(limits.enforce_deadlines()), AsyncExitStack() as lifespans:
+        async with in_background(_serve_during_outage(waiting_app(pool), pool, limits, reserved)):
+            await lifespans.enter_async_context(serving(pool, [first], url_of(reserved)))
+        _listen(reserved)
         server_task = asyncio.create_task(server.serve([reserved]))
         reload_task = asyncio.create_task(reloads.serve())
-        deadlines_task = asyncio.create_task(limits.enforce_deadlines())
         try:
             with suppress(asyncio.CancelledError):
                 others = await asyncio.to_thread(load_others)
@@ -111,10 +100,48 @@ async def serve(
         finally:
             app.abort()
             reload_task.cancel()
-            deadlines_task.cancel()
             server.should_exit = True
-            await asyncio.wait([reload_task, deadlines_task])
+            await asyncio.wait([reload_task])
             await server_task
+
+
+async def _serve_during_outage(
+    app: ASGIApp, pool: AgentPool, limits: ConnectionLimits, reserved: socket.socket
+) -> None:
+    """Open the port early if the database keeps the pool from starting, so that probes learn why."""
+    while not pool.get_context().storage.outage:  # noqa: ASYNC110
+        await asyncio.sleep(OUTAGE_CHECK_INTERVAL)
+    _listen(reserved)
+    server = _create_server(app, pool, limits)
+    server_task = asyncio.create_task(server.serve([reserved.dup()]))  # a server closes its socket
+    try:
+        await asyncio.shield(server_task)
+    finally:
+        server.should_exit = True
+        await server_task
+
+
+def _listen(reserved: socket.socket) -> None:
+    with _listen_errors(*reserved.getsockname()[:2]):
+        reserved.listen(BACKLOG)
+
+
+def _create_server(app: ASGIApp, pool: AgentPool, limits: ConnectionLimits) -> uvicorn.Server:
+    protocol: Any = partial(LimitedHttpProtocol, limits=limits)
+    config = uvicorn.Config(
+        app,
+        http=protocol,
+        backlog=BACKLOG,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        ws_max_size=2 * pool.manifest.server.max_body_size,  # a message just over the limit still gets an error
+        timeout_keep_alive=KEEP_ALIVE,
+        timeout_graceful_shutdown=CLOSE_TIMEOUT,
+    )
+    config.load()
+    return _Server(config)
 
 
 def _connection_limits(pool: AgentPool) -> ConnectionLimits:

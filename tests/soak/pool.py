@@ -165,16 +165,8 @@ class SoakPool:
             if fault != "kill":
                 os.kill(pid, signal.SIGCONT)
         if fault == "kill":
-            self._restart(daemon)
+            daemon.restart()
         self._up.add(daemon)
-
-    def _restart(self, daemon):
-        """A daemon does not start while a frozen one holds a lock that it needs. A supervisor would try again."""
-        for _ in range(10):
-            with suppress(AssertionError):
-                return daemon.restart()
-            self.figures["starts tried again"] += 1
-        return daemon.restart()
 
     def _running_in(self, pid):
         owned = f"runs JOIN processes ON processes.id = process_id WHERE pid = {pid}"

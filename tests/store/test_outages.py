@@ -5,12 +5,20 @@ import sqlite3
 import threading
 from contextlib import asynccontextmanager, closing
 
+import httpx2
 import pytest
 from sqlalchemy import select
 
+from agentpool import AgentPool, open_files
+from agentpool.cancellation import in_background
 from agentpool.errors import Unavailable
 from agentpool.store import schema, sessions, sqlite
-from tests.support.daemon import DEADLINE, async_wait_until
+from agentpool.store.database import wait_for_database
+from agentpool_server import daemon
+from agentpool_server.app import create_protocol_routes
+from agentpool_server.reloader import ManifestReloader
+from agentpool_server.security.guard import LocalAdminPolicy
+from tests.support.daemon import DEADLINE, async_wait_until, is_listening
 from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Hold, script
 
@@ -82,3 +90,53 @@ async def test_a_result_that_was_not_read_to_its_end_hides_no_later_write(store)
         unfinished = [await database.read(begin_reading) for _ in range(8)]
         created = await database.write(sessions.create, LOCAL)
         assert [await database.read(sessions.by_id, created.id) for _ in unfinished] == [created] * 8
+
+
+async def test_writes_that_wait_out_an_outage_keep_their_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "LOCKED_AFTER", 0.05)
+    order = []
+    async with sqlite.SqliteDatabase(tmp_path / "pool.db") as database:
+        with wait_for_database():
+            async with locked(database):
+                first = database.write(lambda _: order.append(1))
+                await async_wait_until(lambda: database.is_unreachable)
+            await asyncio.gather(first, database.write(lambda _: order.append(2)))
+    assert order == [1, 2]
+
+
+async def test_a_command_gives_up_on_a_file_that_stays_locked(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "LOCK_TIMEOUT", 0.1)
+    monkeypatch.setattr(sqlite, "RETRY_INTERVAL", 0.01)
+    async with locked(database := sqlite.SqliteDatabase(tmp_path / "pool.db")):
+        with pytest.raises(Unavailable, match="locked"):
+            await database.__aenter__()
+
+
+@pytest.mark.parametrize("once_open", [False, True])
+async def test_a_daemon_waits_for_a_locked_file_and_says_so(once_open, config, tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "LOCK_TIMEOUT", 0)
+    monkeypatch.setattr(sqlite, "LOCKED_AFTER", 0.05)
+    monkeypatch.setattr(sqlite, "RETRY_INTERVAL", 0.05)
+    monkeypatch.setattr(open_files, "raise_limit", lambda: 2**20)
+    pool = AgentPool(config, db=f"sqlite:///{tmp_path}/pool.db")
+    database, [rest] = pool.get_context().storage, create_protocol_routes(pool, ["rest"])
+    outsider = sqlite3.connect(database.path, isolation_level=None)
+    if once_open:  # readers are made between opening the file and the first write
+        monkeypatch.setattr(database, "_new_readers", lambda: outsider.execute("BEGIN IMMEDIATE").fetchall())
+    else:
+        outsider.execute("BEGIN IMMEDIATE")
+    ready, reloads = asyncio.Event(), ManifestReloader(pool, watch=False)
+    options = {"allow_anonymous": False, "local_admins": LocalAdminPolicy(), "on_ready": lambda _: ready.set()}
+    with closing(outsider), daemon.reserve("127.0.0.1", 0) as reserved:
+        url, port = daemon.url_of(reserved), reserved.getsockname()[1]
+        async with (
+            in_background(daemon.serve(pool, rest, list, reserved, reloads=reloads, **options)),
+            httpx2.AsyncClient(base_url=url, timeout=DEADLINE, headers={"connection": "close"}) as http,
+        ):
+            await async_wait_until(lambda: is_listening(port))
+            for refused in await http.get("/readiness"), await http.post("/api/v1/agents/desk/invoke"):
+                assert (refused.status_code, "locked by another" in refused.json()["detail"]) == (503, True)
+            assert (await http.get("/health")).status_code == 200
+            outsider.rollback()
+            await asyncio.wait_for(ready.wait(), DEADLINE)
+            assert (await http.post("/api/v1/agents/desk/invoke", json={"input": "Hi"})).json()["status"] == "completed"

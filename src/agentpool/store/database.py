@@ -74,6 +74,8 @@ class Database(ABC):
         """Called on the event loop with the arguments of `record_run_end`, once their transaction is committed."""
         self.waits_for_server = True
         """If False, `wait_for_database` has no effect, even on work that is already waiting. Cleared at shutdown."""
+        self.is_starting_daemon = False
+        """While True, opening a SQLite file and all work on it wait out an outage."""
         self._jobs: JobQueue | None = None
         self._readers: ReaderPool | None = None
         self._probe: asyncio.Future[None] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -9,7 +10,7 @@ import shutil
 import sqlite3
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy import Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError, StatementError
@@ -24,7 +25,7 @@ from agentpool.store.statements import DRIVER, cause_of
 logger = logging.getLogger(__name__)
 
 LOCK_TIMEOUT = 30
-"""Seconds for which a process that starts waits for another's lock."""
+"""Seconds for which a process that opens the file waits for another's lock. A daemon waits until it is free."""
 LOCKED_AFTER = 5
 """Seconds after which another process's lock counts as an outage."""
 RETRY_INTERVAL = 0.5
@@ -33,8 +34,9 @@ READERS = 4
 MIN_FREE_BYTES = 2**20
 """With less free space a disk still counts as full, although a small write may fit."""
 
+_LOCKED = "The database is locked by another process."
 _OUTAGES = {
-    sqlite3.SQLITE_BUSY: "The database is locked by another process.",
+    sqlite3.SQLITE_BUSY: _LOCKED,
     sqlite3.SQLITE_FULL: "The database's disk is full.",
     sqlite3.SQLITE_IOERR: "The database's file cannot be written.",
 }
@@ -73,6 +75,23 @@ class SqliteDatabase(Database):
         except (OSError, sqlite3.Error, DBAPIError, Unavailable) as error:
             raise Unavailable(f"Cannot open the database {self.path}: {cause_of(error)}") from error
 
+    async def __aenter__(self) -> Self:
+        began = time.monotonic()
+        while True:
+            try:
+                await super().__aenter__()
+            except Unavailable as error:
+                outage, waited = _outage_of(error.__cause__), time.monotonic() - began
+                if not (outage and (self.is_starting_daemon or (outage == _LOCKED and waited < LOCK_TIMEOUT))):
+                    raise
+                if waited >= LOCKED_AFTER and outage != self._outage:
+                    logger.warning("%s Waiting to open it.", outage)
+                    self._outage = outage
+                await asyncio.sleep(POLL_INTERVAL)
+            else:
+                self._outage = None
+                return self
+
     def _connect(self) -> Connection:
         try:
             with contextlib.ExitStack() as on_failure:
@@ -82,10 +101,12 @@ class SqliteDatabase(Database):
                         self.path.touch(0o600, exist_ok=False)
                 connection = on_failure.enter_context(_open(self.path or ":memory:"))
                 self._driver: sqlite3.Connection = connection.info[DRIVER]
+                self._wait_for_locks(RETRY_INTERVAL)
                 self._driver.execute("BEGIN IMMEDIATE")
                 migrations.upgrade(connection)
                 connection.commit()
-                self._use_write_ahead_log()
+                self._driver.execute("PRAGMA journal_mode = WAL").fetchall()
+                self._driver.execute("PRAGMA synchronous = NORMAL")
                 self._driver.execute("PRAGMA foreign_keys = ON")
                 self._wait_for_locks(LOCKED_AFTER)
                 on_failure.pop_all()
@@ -101,19 +122,6 @@ class SqliteDatabase(Database):
 
     def _wait_for_locks(self, seconds: float) -> None:
         self._driver.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
-
-    def _use_write_ahead_log(self) -> None:
-        # SQLite does not wait for this lock by itself, and processes that start together compete for it.
-        deadline = time.monotonic() + LOCK_TIMEOUT
-        while True:
-            try:
-                self._driver.execute("PRAGMA journal_mode = WAL").fetchall()
-                self._driver.execute("PRAGMA synchronous = NORMAL")
-                return
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
 
     def _serve(self, connection: Connection, jobs: JobQueue) -> None:
         version, next_poll, next_retry, last_repeat = None, 0.0, 0.0, time.monotonic()
@@ -138,11 +146,18 @@ class SqliteDatabase(Database):
 
     def _commit(self, connection: Connection, batch: list[DatabaseJob]) -> None:
         """Run and report the jobs, except those that wait out an outage."""
-        if stopped := self._transact(connection, batch):
-            paused = {job for job in stopped if self.waits_for_server and job.waits_for_server and job.age < MAX_OUTAGE}
-            self._paused += [job for job in batch if job in paused]
-            batch = [job for job in batch if job not in paused]
+        if self._paused:  # a job that can wait must not overtake those that already do
+            batch = self._pause(batch, batch)
+        if batch and (stopped := self._transact(connection, batch)):
+            batch = self._pause(batch, stopped)
         self._report(batch)
+
+    def _pause(self, batch: list[DatabaseJob], stopped: list[DatabaseJob]) -> list[DatabaseJob]:
+        """Keep those of the stopped jobs that can wait, and return the rest of the batch."""
+        willing = (job for job in stopped if job.waits_for_server or self.is_starting_daemon)
+        paused = {job for job in willing if self.waits_for_server and job.age < MAX_OUTAGE}
+        self._paused += [job for job in batch if job in paused]
+        return [job for job in batch if job not in paused]
 
     def _retry(self, connection: Connection) -> None:
         """Try the paused jobs again, and end the outage if the file takes writes."""
@@ -271,8 +286,8 @@ def _open(file: Path | str, **options: Any) -> Connection:
     return connection
 
 
-def _outage_of(error: Exception) -> str | None:
-    primary_code = getattr(cause_of(error), "sqlite_errorcode", 0) & 0xFF
+def _outage_of(error: BaseException | None) -> str | None:
+    primary_code = getattr(error and cause_of(error), "sqlite_errorcode", 0) & 0xFF
     return _OUTAGES.get(primary_code)
 
 

@@ -136,14 +136,7 @@ def _supervise(config: Path, db: str | None, protocols: list[str], reserved: soc
         logger.warning("Each worker counts rate limits for itself. To share them, set server.rate_limits.storage.")
     if bound := [what for protocol, what in _SINGLE_PROCESS_CLIENTS.items() if protocol in protocols]:
         logger.warning("These need a daemon without --workers: %s.", "; ".join(bound))
-
-    async def serve_workers() -> int:
-        if database.path and database.path.exists():
-            async with database:  # which migrates it: a worker would not wait for another's long migration
-                pass
-        return await WorkerSupervisor(reserved, count).serve()
-
-    return process.run(serve_workers())
+    return process.run(WorkerSupervisor(reserved, count).serve())
 
 
 def _serve_network(
