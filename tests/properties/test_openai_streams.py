@@ -12,7 +12,7 @@ from agentpool_server.protocols.openai.chat.converter import StreamedCompletion,
 from agentpool_server.protocols.openai.responses.converter import ResponseConverter
 from agentpool_server.protocols.openai.responses.request import ResponseRequest
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
-from agentpool_server.shared.chat_converter import WITHDRAWN
+from agentpool_server.shared.chat import WITHDRAWN
 from tests.properties.logs import said
 from tests.properties.streams import ending_of, for_any_log, frames_in, stream
 from tests.support.runs import LOCAL

@@ -43,6 +43,7 @@ from agentpool.requests import RunRequest
 from agentpool.store import sessions
 from agentpool_server.cli import console, process
 from agentpool_server.shared.consumers import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
+from agentpool_server.shared.sessions import find_session, node_for
 from agentpool_server.shared.text_approvals import (
     GO_ON,
     PlainTextNarrator,
@@ -278,13 +279,8 @@ class ChatLoop:
     async def _open_session(self, name: str | None) -> None:
         self._session = name
         await self._terminal.enter_workspace_of(name)
-        self._node = (self._nodes.default if self._requested_node is None else self._nodes[self._requested_node]).name
-        try:
-            session = await self._service.sessions.get(self._terminal.caller, name) if name else None
-        except NotFound:
-            session = None
-        if session and session.node and session.node in self._nodes and self._requested_node is None:
-            self._node = session.node
+        session, requested = await find_session(self._service, self._terminal.caller, name), self._requested_node
+        self._node = node_for(session, self._nodes) if requested is None else self._nodes[requested].name
         console.print_note(f"Talking to {self._node}. /help lists the commands.")
         if session:
             self._switch_session(session.id)

@@ -16,14 +16,8 @@ from agentpool.service import PoolService
 from agentpool_server.rest_api.openapi import document_of, with_contracts, with_security
 from agentpool_server.rest_api.operations import PREFIX, problem, routes_of
 from agentpool_server.rest_api.table import OPERATIONS
-from agentpool_server.shared.web import (
-    ClientAddress,
-    ProtocolRoutes,
-    TrailingSlashMiddleware,
-    caller_of,
-    curl_command,
-    example_node,
-)
+from agentpool_server.shared.addresses import ClientAddress, curl_command, example_node
+from agentpool_server.shared.web import ProtocolRoutes, TrailingSlashMiddleware, caller_of
 
 _BUILT_IN = {op.path.removeprefix("/agents/{name}") for op in OPERATIONS if op.path.startswith("/agents/{name}/")}
 """The paths that every agent has, below its own."""

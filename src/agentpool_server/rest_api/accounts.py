@@ -22,7 +22,7 @@ from agentpool_server.rest_api.operations import (
     public,
     respond,
 )
-from agentpool_server.shared.streams import encode_json
+from agentpool_server.shared.web import encode_json
 
 AUDIT_COLUMNS = [field.name for field in fields(AuditEntry)]
 ENTRIES_PER_BATCH = 500
@@ -110,7 +110,7 @@ async def list_audit(call: RestCall, query: AuditFilter) -> Page[AuditEntry] | R
             page = await call.service.audit.recent(call.caller, filters, after=page.next, limit=ENTRIES_PER_BATCH)
             yield [asdict(entry) for entry in page.items]
 
-    return csv_response("audit", AUDIT_COLUMNS, map(asdict, first.items), later_pages())
+    return csv_response("audit", AUDIT_COLUMNS, [asdict(entry) for entry in first.items], later_pages())
 
 
 async def export_user(call: RestCall, user: str) -> Response:

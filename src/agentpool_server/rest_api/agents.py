@@ -25,8 +25,8 @@ from agentpool.messages import now
 from agentpool.records import Page
 from agentpool.service import Agent, CatalogueEntry, Draft, OutlineEdge, OutlineNode, SavedAgent
 from agentpool_server.rest_api.operations import PREFIX, Paging, RestBody, RestCall, RestQuery
-from agentpool_server.shared.program import program_path
-from agentpool_server.shared.web import invalid_body, is_served, public_url, status_of, use_chat_call, while_connected
+from agentpool_server.shared.addresses import program_path, use_chat_call
+from agentpool_server.shared.web import invalid_body, is_served, public_url, status_of, while_connected
 
 RUNS_FOR_HEALTH = 20
 

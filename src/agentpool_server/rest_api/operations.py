@@ -24,8 +24,7 @@ from agentpool.records import Page
 from agentpool.requests import Caller
 from agentpool.service import AnyNode, PoolService, VisibleNodes
 from agentpool_server.shared.csv_export import csv_heading, csv_rows
-from agentpool_server.shared.streams import encode_json
-from agentpool_server.shared.web import caller_of, read_body, read_query, validated
+from agentpool_server.shared.web import caller_of, encode_json, read_body, read_query, validated
 
 PREFIX = "/api/v1"
 PROBLEM = "application/problem+json"

@@ -6,7 +6,6 @@ from contextlib import suppress
 from html import escape
 from urllib.parse import urlsplit
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
@@ -15,7 +14,7 @@ from agentpool.errors import AgentPoolError
 from agentpool.ids import stable_id
 from agentpool.requests import Caller
 from agentpool.service import SIGN_IN_PATH, PoolService
-from agentpool_server.shared.web import caller_of, public_url, status_of
+from agentpool_server.shared.web import optional_caller_of, public_url, status_of
 
 _COOKIE_LIFETIME = 3600
 _HEADERS = {
@@ -79,11 +78,9 @@ def sign_in_routes(service: PoolService) -> list[Route]:
 
 
 async def _visitor(request: Request) -> Caller | None:
-    """Who the request is from, if it says."""
-    with suppress(AgentPoolError, HTTPException):
-        if identify := request.scope.get("agentpool.identify"):
-            request.scope["agentpool.caller"] = await identify(request)
-        return caller_of(request)
+    """The request's caller. A credential that cannot be checked counts as none, since the page works without one."""
+    with suppress(AgentPoolError):
+        return await optional_caller_of(request)
     return None
 
 

@@ -12,6 +12,7 @@ from agentpool.interrupts import Answer, Interrupt
 from agentpool.messages import Message, Text
 from agentpool.requests import Caller
 from agentpool.service import SIGN_IN_PATH, PoolService, Runner, RunSegment
+from agentpool_server.shared.sessions import find_session
 from agentpool_server.shared.text_approvals import (
     GO_ON,
     UNCLEAR_REPLY,
@@ -19,6 +20,7 @@ from agentpool_server.shared.text_approvals import (
     TextDecision,
     describe_interrupt,
     may_hold_decision,
+    next_to_ask,
     read_decision_in_parts,
     read_reply,
     reply_instructions,
@@ -43,8 +45,8 @@ def interrupt_prompt(interrupts: Sequence[Interrupt], caller: Caller) -> str:
     own, others = split_by_answerer(interrupts, caller)
     if not own:
         return _listing(others, f"{who_is_asked(others)} {GO_ON}")
-    approvals = [interrupt for interrupt in own if not interrupt.takes_reply]
-    prompt = _listing(approvals, reply_instructions(len(approvals))) if approvals else describe_interrupt(own[0])
+    asked = next_to_ask(own)
+    prompt = describe_interrupt(asked[0]) if asked[0].takes_reply else _listing(asked, reply_instructions(len(asked)))
     return f"{_listing(others, who_is_asked(others))}\n\n{prompt}" if others else prompt
 
 
@@ -101,8 +103,8 @@ class TextReplyReader:
     """Finds the interrupts that a user's message answers: those in the last assistant message, or the session's."""
 
     def __init__(self, service: PoolService, caller: Caller, session: str | None) -> None:
+        self._service = service
         self._runner = service.runs
-        self._sessions = service.sessions
         self._caller = caller
         self._session = session
 
@@ -166,12 +168,8 @@ class TextReplyReader:
 
     async def _session_interrupts(self, decision: TextDecision | None) -> list[Interrupt]:
         """The interrupts that the session waits for or, if another client has answered, those of its latest run."""
-        run = None
-        if self._session:
-            with suppress(NotFound):
-                session = await self._sessions.get(self._caller, self._session)
-                run = await self._runner.current(self._caller, session.id)
-        if run is None:
+        session = await find_session(self._service, self._caller, self._session)
+        if not (run := session and await self._runner.current(self._caller, session.id)):
             return []
         if run.interrupts and not (decision and decision.ids):
             return list(run.interrupts)

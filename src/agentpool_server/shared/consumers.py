@@ -10,12 +10,15 @@ from dataclasses import replace
 
 import anyio
 
-from agentpool.errors import Unavailable
+from agentpool.errors import Failure, Unavailable
 from agentpool.events import Ending, Event, ReasoningDelta, RunWaiting, SpawnSessionStart, TextDelta
 from agentpool.records import Cursor, EventRecord, Run
 from agentpool.requests import Caller
 from agentpool.service import Runner
 from agentpool_server.shared.text_approvals import are_for_others
+
+CANCELLED = Failure("cancelled", "The run was cancelled.")
+"""How a cancellation is reported by protocols that can only report errors."""
 
 _DELTAS = (TextDelta, ReasoningDelta)
 
@@ -157,21 +160,21 @@ class RunFollower(ProtocolEventConsumerMixin):
             raise ConsumerShutdown
 
     def _stops_at(self, wait: RunWaiting, cursor: Cursor) -> bool:
-        if cursor.position < self.run.position:  # it was answered before this follower started
+        if is_past_wait(self.run, cursor):
             return False
         through = self._through_waits
         return are_for_others(wait.interrupts, through) if isinstance(through, Caller) else not through
 
 
 class OutputTurn:
-    """One run's hold on a lock that all runs of a session share, so that a client is shown one run at a time.
+    """One run's turn to write to a client, which is shown one run of a session at a time. The runs share `lock`.
 
-    A run that waits can be passed by later runs, and goes on between them.
+    A run that waits gives up its turn, so that later runs are shown. It takes another turn when it resumes.
     """
 
     def __init__(self, lock: asyncio.Lock) -> None:
         self.has_yielded = asyncio.Future[None]()
-        """Done once the run has ended or has let others pass. The next run's follower starts then."""
+        """Done once the run has first given up its turn. The next run's follower starts then."""
         self.is_held = False
         self.lock = lock
 
@@ -185,6 +188,11 @@ class OutputTurn:
             self.lock.release()
         if not self.has_yielded.done():
             self.has_yielded.set_result(None)
+
+
+def is_past_wait(run: Run, wait_at: Cursor) -> bool:
+    """Whether the wait at this cursor had been answered when `run` was read. A log from its start has such waits."""
+    return wait_at.position < run.position
 
 
 def join_deltas(batch: list[EventRecord]) -> list[EventRecord]:

@@ -1,6 +1,6 @@
-"""Readers for the parts of a request that several protocols share: files, JSON Schemas and auxiliary prompts.
+"""Readers for the parts of a request that several protocols share: files, resent messages, tools and JSON Schemas.
 
-Invalid input raises `ValueError`, so the readers can be used as pydantic validators, before a run is created.
+An invalid file or schema raises `ValueError`, so those readers can be used as pydantic validators.
 """
 
 from __future__ import annotations
@@ -9,17 +9,18 @@ import base64
 import json
 import mimetypes
 import re
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Annotated, Any, cast
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, cast
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel, Field
 from pydantic_ai import StructuredDict, UserError
 
 from agentpool.json_limits import check_embedded_json
-from agentpool.messages import UNKNOWN_TYPE, File, as_json
-from agentpool.requests import RunRequest
+from agentpool.messages import UNKNOWN_TYPE, File, Message, Part, Text, ToolCall, ToolResult, as_json
+from agentpool.requests import ClientTool, RunRequest
+from agentpool_server.shared.web import InvalidBody
 
 UNREADABLE_NOTE = "[An attachment could not be read and was left out. If the user asks about it, say so.]"
 """Replaces a file in resent history that was refused when it was new."""
@@ -116,6 +117,45 @@ def parse_tool_arguments(text: str) -> dict[str, Any]:
     return cast(dict[str, Any], value) if isinstance(value, dict) else {"arguments": text}
 
 
+def history_length(roles: Sequence[object]) -> int:
+    """How many of a request's messages are history: those before the user's last message.
+
+    A client resends a message that was refused. An unreadable file in history therefore becomes `UNREADABLE_NOTE`,
+    or it would fail every later request too.
+    """
+    return next((index for index in reversed(range(len(roles))) if roles[index] == "user"), 0)
+
+
+def text_in(parts: Iterable[Text | File]) -> str:
+    return "\n\n".join(part.text for part in parts if isinstance(part, Text))
+
+
+class ResentConversation:
+    """Collects a client's messages. A tool's result comes without the tool's name, which is taken from its call."""
+
+    def __init__(self, earlier: Iterable[Message] = ()) -> None:
+        """`earlier` are stored messages, whose calls the results may answer too."""
+        self.messages: list[Message] = []
+        self._tools = {call.id: call.name for message in earlier for call in message.calls}
+
+    def add_user(self, parts: Iterable[Text | File], message_id: str | None = None) -> None:
+        self._add("user", tuple(parts), message_id)
+
+    def add_response(self, text: str | None, calls: Sequence[ToolCall], message_id: str | None = None) -> None:
+        self._tools.update((call.id, call.name) for call in calls)
+        self._add("assistant", (Text(text), *calls) if text else tuple(calls), message_id)
+
+    def add_result(
+        self, call_id: str, parts: Sequence[Text | File], message_id: str | None = None, *, failed: bool = False
+    ) -> None:
+        name, files = self._tools.get(call_id, "tool"), tuple(part for part in parts if isinstance(part, File))
+        result = ToolResult(call_id, name, text_in(parts), "failed" if failed else "success", files)
+        self._add("tool", (result,), message_id)
+
+    def _add(self, role: Literal["user", "assistant", "tool"], parts: tuple[Part, ...], message_id: str | None) -> None:
+        self.messages.append(Message(role, parts, message_id) if message_id else Message(role, parts))
+
+
 def check_references(schema: dict[str, Any]) -> dict[str, Any]:
     """Return the schema, or raise `ValueError` if a `$ref` is external or does not resolve."""
     from referencing import Registry
@@ -172,3 +212,46 @@ def as_auxiliary(request: RunRequest) -> RunRequest:
     wanted = (*options.required_tools, _SUGGESTION_TOOL)
     tools = tuple(tool for tool in options.client_tools if tool.name in wanted)
     return replace(request, session=None, auxiliary=True, options=replace(options, client_tools=tools))
+
+
+ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+
+
+class ClientFunction(BaseModel):
+    name: ToolName
+    description: str | None = None
+    parameters: ToolSchema | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    """A `tool_choice`, in a form common to all APIs."""
+
+    mode: Literal["none", "auto", "required"] = "auto"
+    forced: str | None = None
+    allowed: tuple[str, ...] | None = None
+    """None allows all of the request's tools."""
+
+
+def select_tools(
+    functions: Iterable[ClientFunction], choice: ToolChoice | None
+) -> tuple[tuple[ClientTool, ...], tuple[str, ...]]:
+    """The tools that the model may call, and the names of those among which it must call one.
+
+    Raises:
+        InvalidBody: `tools` and `tool_choice` are inconsistent.
+    """
+    offered: dict[str, ClientTool] = {}
+    for function in functions:
+        if function.name in offered:
+            raise InvalidBody(f"tools: Two tools are named {function.name}. Each needs a name of its own.", "tools")
+        parameters = function.parameters or {"type": "object", "properties": {}}
+        offered[function.name] = ClientTool(function.name, function.description, parameters)
+    choice = choice or ToolChoice()
+    allowed = () if choice.mode == "none" else tuple(offered) if choice.allowed is None else choice.allowed
+    required = (choice.forced,) if choice.forced else allowed if choice.mode == "required" else ()
+    if unknown := next((name for name in (*allowed, *required) if name not in offered), None):
+        raise InvalidBody(f"tool_choice: {unknown} is not one of the request's tools.", "tool_choice")
+    if choice.mode == "required" and not required:
+        raise InvalidBody("tool_choice: A call is required, but the request has no tools.", "tool_choice")
+    return tuple(tool for name, tool in offered.items() if name in allowed), required

@@ -1,4 +1,4 @@
-"""Server-sent events: a streaming response, SSE framing, and `EventStream`, which streams one run."""
+"""Server-sent events: a streaming response, SSE framing, and the streams of a run and of a run's segment."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from agentpool.errors import Unavailable
 from agentpool.events import Event
 from agentpool.records import Cursor, Run
-from agentpool.service import Runner
+from agentpool.requests import Caller
+from agentpool.service import PoolService, Runner, RunSegment
 from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.web import ClientDisconnected, while_connected
+from agentpool_server.shared.web import ClientDisconnected, encode_json, while_connected
 
 STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 DONE_FRAME = b"data: [DONE]\n\n"
@@ -83,16 +84,6 @@ class StreamedResponse(Response, ABC):
                 await self.write(self.keep_alive())
             else:
                 await asyncio.sleep(self.keep_alive_after - idle)
-
-
-def encode_json(data: Any) -> bytes:
-    """Encode JSON on one line. Unicode line separators are escaped, since some clients split lines on them."""
-    encoded = to_json(data)
-    if encoded.isascii():
-        return encoded
-    for separator in "\x85\u2028\u2029":
-        encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return encoded
 
 
 def sse_frame(data: Any, *, event: str | None = None, id: str | None = None) -> bytes:
@@ -169,3 +160,44 @@ class EventStream(StreamedResponse, RunFollower):
     def _take_frames(self) -> bytes:
         frames, self._frames = self._frames, []
         return b"".join(frames) + self._converter.flush()
+
+
+def finished_stream(frames: bytes, headers: Mapping[str, str] | None = None) -> Response:
+    """An SSE response whose frames are all known already."""
+    return Response(frames, headers={**STREAM_HEADERS, **(headers or {})}, media_type=EventStream.media_type)
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentEvents:
+    """A segment's events: those in its run's log or, if the log cannot be followed, those rebuilt from the store.
+
+    Rebuilt events give only the run's outcome, unless `replays` is set. See `RunFollower` for `owns`.
+    """
+
+    service: PoolService
+    caller: Caller
+    segment: RunSegment
+    owns: bool
+    replays: bool = False
+
+    async def stream(self, converter: EventConverter, headers: Mapping[str, str]) -> Response:
+        run = self.segment.run
+        if after := self.segment.after:
+            return EventStream(self.service.runs, run, converter, after=after, owns=self.owns, headers=headers)
+        frames = [converter.start(), *(converter.convert(event, run.cursor) for event in await self._rebuilt())]
+        return finished_stream(b"".join(frames) + converter.flush(), headers)
+
+    async def follow(self, on_event: Callable[[Event, Cursor], None]) -> None:
+        """Raises `Unavailable` if the server stops before the segment ends."""
+        run = self.segment.run
+        if after := self.segment.after:
+            await RunFollower(self.service.runs, run, on_event, after=after, owns=self.owns).follow()
+        else:
+            for event in await self._rebuilt():
+                on_event(event, run.cursor)
+
+    async def _rebuilt(self) -> list[Event]:
+        run = self.segment.run
+        if not self.replays:
+            return self.segment.outcome()
+        return self.segment.replay(await self.service.sessions.messages(self.caller, run.session_id, run_id=run.id))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from agentpool.decoding import well_formed
 from agentpool.errors import InvalidRequest
 from agentpool.events import (
     Event,
@@ -70,8 +71,13 @@ def reply_instructions(open_approvals: int) -> str:
 
 
 def split_by_answerer(interrupts: Sequence[Interrupt], caller: Caller) -> tuple[list[Interrupt], list[Interrupt]]:
-    """The interrupts that the caller may answer, and the others. A caller is only ever asked the first."""
+    """The interrupts that the caller may answer, and the others. A caller is never asked the others."""
     return [i for i in interrupts if i.is_for(caller)], [i for i in interrupts if not i.is_for(caller)]
+
+
+def next_to_ask(own: Sequence[Interrupt]) -> list[Interrupt]:
+    """The interrupts that one reply in text answers: all the approvals or, if there are none, the first question."""
+    return [interrupt for interrupt in own if not interrupt.takes_reply] or list(own[:1])
 
 
 def are_for_others(interrupts: Sequence[Interrupt], caller: Caller) -> bool:
@@ -126,7 +132,7 @@ def read_decision_in_parts(parts: Sequence[str]) -> TextDecision | None:
 
 
 def may_hold_decision(text: str) -> bool:
-    """Whether text that is no decision may be one inside a client's template. It must not count as a new message."""
+    """Whether a client's template may have wrapped a decision in this text, which then must not start a run."""
     lowered = text.lower()
     if "approve" not in lowered and "reject" not in lowered:  # most messages, which need not be split
         return False
@@ -135,14 +141,17 @@ def may_hold_decision(text: str) -> bool:
 
 def read_reply(question: Interrupt, text: str) -> Answer:
     """Parse the answer to a question: the numbers of its options, or free text. Empty text dismisses it."""
-    if not (text := text.strip()):
-        return Answer(approved=False)
-    labels = option_labels(question)
+    text, labels = text.strip(), option_labels(question)
     numbered = {str(number): label for number, label in enumerate(labels, 1)}
     chosen = [numbered.get(word) for word in re.split(r"[\s,]+", text)]
-    if text in labels or None in chosen:
-        return Answer(approved=True, value=text)
-    return Answer(approved=True, value=chosen[0] if len(chosen) == 1 else chosen)
+    return reply_with([text] if text in labels or None in chosen else chosen)
+
+
+def reply_with(values: Iterable[str | None]) -> Answer:
+    """The answer to a question that gives these options or words. If all are blank, it dismisses the question."""
+    if not (given := [well_formed(value) for value in values if value and value.strip()]):
+        return Answer(approved=False)
+    return Answer(approved=True, value=given[0] if len(given) == 1 else given)
 
 
 def _describe_question(asked: Interrupt) -> str:

@@ -1,17 +1,16 @@
-"""HTTP support for protocols: route registration, the caller, request validation and error statuses."""
+"""HTTP support for protocols: route registration, the caller, request validation, JSON and error statuses."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import re
-import shlex
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
@@ -30,12 +29,15 @@ from agentpool.errors import (
 )
 from agentpool.requests import Caller
 from agentpool.service import PoolService
+from agentpool_server.shared.addresses import ClientAddress
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
 UNEXPECTED_ERROR = "Something went wrong. The server's log has the details."
 END_USER_HEADER = "x-end-user"
+SESSION_HEADER = "x-session-id"
+NO_STORE = {"cache-control": "no-store"}
 NO_RETRY = {"x-should-retry": "false"}
 """OpenAI's and Anthropic's SDKs retry a failed POST without an idempotency key, which would run the agent again."""
 
@@ -61,15 +63,6 @@ _FAILURE_STATUS = {
     "interrupted": 503,
     "timed_out": 504,
 }
-
-
-class ClientAddress(NamedTuple):
-    """Connection instructions that `agentpool serve` prints for one kind of client."""
-
-    client: str
-    where: str
-    example: str
-    """One line to paste into that client."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,21 +95,6 @@ class InvalidBody(InvalidRequest):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
-
-
-def example_node(service: PoolService) -> str:
-    """Return a node name to use in printed examples."""
-    return service.manifest.default_agent or next(iter(service.nodes_for(service.local_caller)), "NAME")
-
-
-def curl_command(url: str, body: object) -> str:
-    return f"curl {shlex.quote(url)} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
-
-
-def use_chat_call(url: str, *, needs_key: bool = False) -> str:
-    """The JavaScript that connects the Vercel AI SDK to an agent."""
-    headers = ", headers: { Authorization: `Bearer ${token}` }" * needs_key
-    return f"useChat({{ transport: new DefaultChatTransport({{ api: {json.dumps(url)}{headers} }}) }})"
 
 
 def public_url(service: PoolService, request: HTTPConnection) -> str:
@@ -175,10 +153,10 @@ def _end_user_in(connection: HTTPConnection, in_body: object) -> str | None:
 
 async def optional_caller_of(connection: HTTPConnection) -> Caller | None:
     """Authenticate a request to an open route on demand. Returns None if it has no valid credential."""
-    if (identify := connection.scope.get("agentpool.identify")) is None:
-        return caller_of(connection)
     with suppress(HTTPException):
-        return await identify(connection)
+        if identify := connection.scope.get("agentpool.identify"):
+            connection.scope["agentpool.caller"] = await identify(connection)
+        return caller_of(connection)
     return None
 
 
@@ -216,6 +194,20 @@ def invalid_body(error: ValidationError) -> InvalidBody:
     field = ".".join(map(str, first["loc"]))
     message = first["msg"].removeprefix("Value error, ").rstrip(".")
     return InvalidBody(f"{field}: {message}." if field else f"{message}.", field or None)
+
+
+def encode_json(data: Any) -> bytes:
+    """Encode JSON on one line. Unicode line separators are escaped, since some clients split lines on them."""
+    encoded = to_json(data)
+    if encoded.isascii():
+        return encoded
+    for separator in "\x85\u2028\u2029":
+        encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return encoded
+
+
+def json_response(body: object, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode_json(body), headers=headers, media_type="application/json")
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

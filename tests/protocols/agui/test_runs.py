@@ -162,6 +162,16 @@ async def test_a_thread_goes_on_after_a_file_was_refused(connect, upstream, sour
     assert "could not be read" in str(upstream.requests_for(prompt)[0].messages)
 
 
+async def test_a_thread_goes_on_after_a_tools_file_was_refused(http, upstream):
+    call = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    result = {"id": "t", "role": "tool", "toolCallId": "c1", "content": [image(type="url", value="cat.png")]}
+    history = [user("Look"), {"id": "a", "role": "assistant", "toolCalls": [call]}, result]
+    body = {"threadId": unique(), "runId": "r"}
+    assert (await http.post("/agui/desk", json={**body, "messages": history})).status_code == 400
+    await http.post("/agui/desk", json={**body, "messages": [*history, user(prompt := unique())]})
+    assert "could not be read" in str(upstream.requests_for(prompt)[0].messages)
+
+
 async def test_state_goes_in_comes_back_as_patches_and_outlives_a_fresh_client(connect, reload):
     prompt = script(Call("add_item", item="tea"), Call("add_item", item=None), Say("ok"))
     seen = await (agent := connect()).run(prompt, state={"user": "a", "cart": []})

@@ -304,6 +304,16 @@ def test_a_reply_waits_out_a_rate_limit_and_an_outage(slack, write):
     assert (failed - limited >= 1, len(slack.thread(sent))) == (True, 1)
 
 
+def test_stop_starts_none_of_the_queued_messages(slack, write, rest):
+    draft = reply_to(slack, first := write(script(Hold("Begun", " and done."))), "running")
+    queued = [write(f"queued {number}", after=first) for number in range(3)]
+    write("stop", after=first)
+    for sent in first, *queued:
+        reply_to(slack, sent, "cancelled")
+    runs = rest.get("/runs", params={"session_id": labels(draft)["session_id"]}).json()["items"]
+    assert [run["started_at"] is None for run in runs] == [True, True, True, False]
+
+
 def test_replies_are_streamed_and_appear_once_across_a_kill(daemon, slack, upstream, write):
     streamed = write(script(hold := Hold("The first half", " and the second.")))
     draft = reply_to(slack, streamed, "running")

@@ -14,9 +14,10 @@ from starlette.types import Receive, Scope, Send
 from agentpool.errors import NotFound, Unavailable
 from agentpool.service import OutboxMessage, PoolService, PushAddress, WebhookRequest
 from agentpool_server.protocols.a2a.push_notes import POSITION_NOTE, TAKEOVER_INTERVAL
+from agentpool_server.shared.addresses import ClientAddress, example_node
 from agentpool_server.shared.jsonrpc import http_error_body
 from agentpool_server.shared.lazy import LazyEndpoint
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, example_node
+from agentpool_server.shared.web import ProtocolRoutes
 
 if TYPE_CHECKING:
     from agentpool_server.protocols.a2a.server import A2aApp

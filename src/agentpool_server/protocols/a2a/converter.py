@@ -30,16 +30,18 @@ from agentpool.messages import File, Reply, now
 from agentpool.records import Cursor, Run, RunStatus
 from agentpool.requests import Caller
 from agentpool.service import Runner
-from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.consumers import RunFollower, is_past_wait
 from agentpool_server.shared.files import file_url
-from agentpool_server.shared.streams import StreamedResponse, encode_json
+from agentpool_server.shared.streams import StreamedResponse
 from agentpool_server.shared.text_approvals import (
     describe_interrupt,
     describe_speaker,
+    next_to_ask,
     reply_instructions,
     split_by_answerer,
     waiting_notice,
 )
+from agentpool_server.shared.web import encode_json
 
 TaskUpdate = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
 
@@ -85,11 +87,10 @@ def waiting_status(run: Run, caller: Caller, interrupts: Sequence[Interrupt]) ->
     if there are none, the first question. Before those it says whom the others wait for.
     """
     own, others = split_by_answerer(interrupts, caller)
-    lines = [waiting_notice(others)] if others else []
-    if approvals := [interrupt for interrupt in own if not interrupt.takes_reply]:
-        lines += [*map(describe_interrupt, approvals), reply_instructions(len(approvals))]
-    else:
-        lines += map(describe_interrupt, own[:1])
+    asked, lines = next_to_ask(own), [waiting_notice(others)] if others else []
+    lines += map(describe_interrupt, asked)
+    if asked and not asked[0].takes_reply:
+        lines.append(reply_instructions(len(asked)))
     listed = [
         {"id": i.id, "kind": i.kind, "agent": i.node, "message": i.message, "tool": i.tool, "arguments": i.arguments}
         | ({"waits_for": i.approver} if i in others else {})
@@ -127,7 +128,7 @@ class TaskConverter:
             case ev.RunStarted() | ev.RunResumed():
                 self._set_status(working_status(self._run))
             case ev.RunWaiting():
-                if cursor.position >= self._run.position:  # an earlier wait has been answered
+                if not is_past_wait(self._run, cursor):
                     self._set_status(waiting_status(self._run, self._caller, event.interrupts))
             case ev.RunCompleted():
                 self._complete_artifact(event.reply)

@@ -35,6 +35,7 @@ from agentpool_server.protocols.a2a.converter import TASK_STATES, TaskStream, Ta
 from agentpool_server.protocols.a2a.messages import ANSWER_NOTE, STEERING_NOTE, A2aCall
 from agentpool_server.protocols.a2a.push import PushNotifications, PushSubscription
 from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.sessions import find_session
 from agentpool_server.shared.text_approvals import are_for_others, split_by_answerer
 from agentpool_server.shared.web import UNEXPECTED_ERROR
 
@@ -253,8 +254,8 @@ class A2aHandler(RequestHandler):
         return {"node": call.node.name, "session_id": session_id, "status": status, "changed_since": since}
 
     async def _find_session_id(self, call: A2aCall, context_id: str) -> str | None:
-        with suppress(NotFound):
-            return (await self._service.sessions.get(call.caller, context_id)).id if context_id else None
+        session = await find_session(self._service, call.caller, context_id)
+        return session and session.id
 
     async def _get_run(self, call: A2aCall, task_id: str) -> Run:
         if not task_id:

@@ -25,6 +25,7 @@ from agentpool_server.shared.text_approvals import (
     UNCLEAR_REPLY,
     TextDecision,
     may_hold_decision,
+    next_to_ask,
     read_decision_in_parts,
     read_reply,
     reply_instructions,
@@ -164,12 +165,12 @@ def _text_answers(message: wire.Message, interrupts: Sequence[Interrupt]) -> dic
     """A text answers the open approvals. If there are none, it answers the first question, whatever it says."""
     if not (text := _text(message)).strip():
         raise InvalidRequest("The answer is empty.")
-    if not (approvals := [interrupt for interrupt in interrupts if not interrupt.takes_reply]):
-        return {interrupts[0].id: read_reply(interrupts[0], text)}
+    if (asked := next_to_ask(interrupts))[0].takes_reply:
+        return {asked[0].id: read_reply(asked[0], text)}
     if (decision := _decision(message)) is None and may_hold_decision(text):
-        raise InvalidRequest(f"{UNCLEAR_REPLY} {reply_instructions(len(approvals))}")
+        raise InvalidRequest(f"{UNCLEAR_REPLY} {reply_instructions(len(asked))}")
     decision = decision or TextDecision(Answer(approved=False, note=text))
-    return {interrupt.id: decision.answer for interrupt in decision.among(approvals)}
+    return {interrupt.id: decision.answer for interrupt in decision.among(asked)}
 
 
 def _data_answers(data: Any, interrupts: Sequence[Interrupt]) -> dict[str, Answer]:

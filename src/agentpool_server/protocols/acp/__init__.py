@@ -12,9 +12,9 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 
 from agentpool.service import PoolService
+from agentpool_server.shared.addresses import ClientAddress, program_path
 from agentpool_server.shared.lazy import LazyEndpoint
-from agentpool_server.shared.program import program_path
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
+from agentpool_server.shared.web import ProtocolRoutes
 
 __all__ = ["create_routes", "serve_stdio"]
 

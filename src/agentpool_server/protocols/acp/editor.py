@@ -16,11 +16,10 @@ from pydantic import BaseModel, ValidationError
 from agentpool.errors import Unavailable
 from agentpool.events import Event
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import as_json
 from agentpool.service import CommandResult, EnvironmentUnavailable, ShellCommand
 from agentpool_server.protocols.acp.converter import AcpConverter, AcpSessionTree, SessionUpdate, agent_text
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
-from agentpool_server.shared.text_approvals import numbered_options
+from agentpool_server.shared.text_approvals import numbered_options, reply_with
 
 logger = logging.getLogger(__name__)
 
@@ -272,9 +271,7 @@ async def ask_by_form(editor: EditorConnection, name: str, question: Interrupt) 
         return _NO_USABLE_ANSWER
     content = response.content if response.action == "accept" and response.content else _FormContent()
     chosen = content.choice if isinstance(content.choice, list) else [content.choice]
-    if not (values := [value for value in (*chosen, content.answer) if value and value.strip()]):
-        return Answer(approved=False)
-    return Answer(approved=True, value=as_json(values[0] if len(values) == 1 else values))
+    return reply_with([*chosen, content.answer])
 
 
 def question_as_text(question: Interrupt) -> SessionUpdate:

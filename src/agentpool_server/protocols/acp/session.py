@@ -42,6 +42,7 @@ from agentpool_server.protocols.acp.editor import (
 from agentpool_server.shared.consumers import OutputTurn, RunFollower
 from agentpool_server.shared.files import inline_limit
 from agentpool_server.shared.jsonrpc import INTERNAL_ERROR
+from agentpool_server.shared.sessions import node_for, steer_first
 from agentpool_server.shared.text_approvals import GO_ON, are_for_others, read_reply, who_is_asked
 
 SteeringOutcome = Literal["injected", "startedNewTurn", "promptRequired"]
@@ -227,8 +228,7 @@ class AcpSessionSettings:
     @classmethod
     async def load(cls, service: PoolService, caller: Caller, session: Session) -> Self:
         """Load the stored selection, falling back to the defaults for anything that is no longer available."""
-        nodes = service.nodes_for(caller)
-        node = session.node if session.node and session.node in nodes else nodes.default.name
+        node = node_for(session, service.nodes_for(caller))
         models = _models_for(service, caller, node)
         notes = await service.notes.find(caller, _NOTE_KIND, key="model", session_id=session.id) if models else ()
         model = next((note.value for note in notes if note.value in models), None)
@@ -379,10 +379,8 @@ class AcpSession:
     async def steer(self, message: Message, *, may_start: bool) -> SteeringOutcome:
         """Give a message to the turn that is under way. Without one, start a turn if `may_start` allows it."""
         async with self._lock:
-            for turn in self._active_turns():
-                with suppress(Conflict):  # it has just ended
-                    await self._service.runs.steer(self._caller, turn.run.id, message)
-                    return "injected"
+            if await steer_first(self._service.runs, self._caller, [t.run for t in self._active_turns()], message):
+                return "injected"
             if not may_start:
                 return "promptRequired"
             (await self._start(message)).prompt_open = False

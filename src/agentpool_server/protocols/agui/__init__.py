@@ -9,8 +9,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agentpool.service import PoolService
+from agentpool_server.shared.addresses import ClientAddress, curl_command, example_node
 from agentpool_server.shared.lazy import Handler, lazy_handler
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, curl_command, example_node
+from agentpool_server.shared.web import ProtocolRoutes
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:

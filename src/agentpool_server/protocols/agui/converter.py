@@ -24,9 +24,11 @@ from agentpool_server.protocols.agui.messages import (
     write_result,
     write_state,
 )
+from agentpool_server.shared.consumers import is_past_wait
 from agentpool_server.shared.files import MAX_INLINE_SIZE, links_after
-from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
+from agentpool_server.shared.streams import EventConverter, sse_frame
 from agentpool_server.shared.text_approvals import split_by_answerer, waiting_notice
+from agentpool_server.shared.web import encode_json
 
 _Delta = ev.TextDelta | ev.ReasoningDelta
 
@@ -58,7 +60,7 @@ class AguiConverter(EventConverter):
         if isinstance(event, _Delta):
             return self._messages.write_delta(event, subagent)
         if isinstance(event, ev.Ending | ev.RunWaiting):
-            already_answered = isinstance(event, ev.RunWaiting) and cursor.position < self._run.position
+            already_answered = isinstance(event, ev.RunWaiting) and is_past_wait(self._run, cursor)
             return b"" if already_answered else self._messages.close_all() + self._convert_stop(event)
         return self._convert_progress(event, subagent)
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
 
 from ag_ui import core as ag
 from starlette.requests import Request
@@ -31,8 +29,9 @@ from agentpool_server.protocols.agui.messages import (
     write_state,
 )
 from agentpool_server.shared.files import MAX_INLINE_SIZE
-from agentpool_server.shared.streams import STREAM_HEADERS, EventStream, encode_json
-from agentpool_server.shared.web import caller_of, read_body
+from agentpool_server.shared.sessions import find_session, interrupt_in, interrupts_to_answer
+from agentpool_server.shared.streams import EventStream, finished_stream
+from agentpool_server.shared.web import NO_STORE, caller_of, json_response, read_body
 
 _AttributedMessages = list[tuple[Message, str | None]]
 """Messages, each with the session id of the member or subagent that wrote it, or None for the root session."""
@@ -45,11 +44,6 @@ class AguiThread:
     service: PoolService
     caller: Caller
     session: Session
-
-    @classmethod
-    async def load(cls, service: PoolService, caller: Caller, thread_id: str) -> Self:
-        """Raises `NotFound`."""
-        return cls(service, caller, await service.sessions.get(caller, thread_id))
 
     async def messages(self) -> list[ag.Message]:
         """The transcript, with members' and subagents' messages. The last message of a failed turn has its error."""
@@ -75,9 +69,7 @@ class AguiThread:
         return run.error if run else None
 
     async def interrupts(self) -> list[Interrupt]:
-        """The open interrupts that the caller may answer."""
-        unfinished = await self.service.runs.unfinished(self.caller, self.session.id)
-        return [interrupt for run in unfinished for interrupt in run.interrupts if interrupt.is_for(self.caller)]
+        return await interrupts_to_answer(self.service.runs, self.caller, self.session.id)
 
     async def is_waiting(self) -> bool:
         return bool((await self.service.runs.open_interrupts(self.caller, session_id=self.session.id, limit=1)).items)
@@ -86,9 +78,8 @@ class AguiThread:
         """Whether the request ends with a user message that the session does not have."""
         stored = await self.service.sessions.messages(self.caller, self.session.id)
         by_id = {message.id: _comparable(message) for message in stored}
-        answered = (
-            stored and stored[-1].role == "assistant" and not stored[-1].calls
-        )  # as by a run that passed the wait
+        # A later run may have answered the last message while an earlier run waits. The same text is then new.
+        answered = stored and stored[-1].role == "assistant" and not stored[-1].calls
         last = None if answered else next((_comparable(m) for m in reversed(stored) if m.role == "user"), None)
         return any(m.role == "user" and _comparable(m) not in (by_id.get(m.id), last) for m in request.latest)
 
@@ -119,18 +110,15 @@ class AguiThread:
         for entry in entries:
             if entry.interrupt_id in interrupts:
                 raise InvalidRequest(f"resume: {entry.interrupt_id} is answered twice.")
-            if (interrupt := await self._find_interrupt(entry.interrupt_id)) is None:
+            try:
+                interrupt = await interrupt_in(self.service.runs, self.caller, self.session.id, entry.interrupt_id)
+            except NotFound:
                 require_cancelled(entry)
                 continue
             interrupts[interrupt.id] = interrupt
             if interrupt.is_open:
                 answers[interrupt.id] = read_answer(entry, interrupt)
         return list(interrupts.values()), answers
-
-    async def _find_interrupt(self, interrupt_id: str) -> Interrupt | None:
-        with suppress(NotFound):
-            interrupt = await self.service.runs.interrupt(self.caller, interrupt_id)
-            return interrupt if interrupt.session_id == self.session.id else None
 
     async def _merge_children(
         self, session_id: str, messages: _AttributedMessages, run_ids: Collection[str | None]
@@ -162,11 +150,8 @@ async def serve_run(service: PoolService, request: Request) -> Response:
     node = service.nodes_for(caller)[request.path_params["name"]]
     body = await read_body(request, ag.RunAgentInput)
     run_request = read_request(body, node.name, caller)
-    try:
-        thread = await AguiThread.load(service, caller, body.thread_id)
-    except NotFound:
-        thread = None
-    stored_state = thread.session.state if thread else None
+    session = await find_session(service, caller, body.thread_id)
+    thread, stored_state = (AguiThread(service, caller, session), session.state) if session else (None, None)
     state = stored_state if run_request.options.state is None else run_request.options.state
     if thread is None:
         for entry in body.resume or ():
@@ -177,7 +162,7 @@ async def serve_run(service: PoolService, request: Request) -> Response:
         return EventStream(runner, run, converter, after=after, owns=False)
     # Repeating the message that started a waiting run must not reject that run's interrupts.
     if not run_request.latest or (thread and await thread.is_waiting() and not await thread.is_new(run_request)):
-        return Response(await _snapshot_run(body, thread), headers=STREAM_HEADERS, media_type=EventStream.media_type)
+        return finished_stream(await _snapshot_run(body, thread))
     run = await runner.submit(run_request)
     return EventStream(runner, run, AguiConverter(body, run, caller, state))
 
@@ -185,7 +170,7 @@ async def serve_run(service: PoolService, request: Request) -> Response:
 async def serve_thread(service: PoolService, request: Request) -> Response:
     caller, thread_id = caller_of(request), request.path_params["thread_id"]
     _ = service.nodes_for(caller)[request.path_params["name"]]  # raises for a node that the caller cannot see
-    thread = await AguiThread.load(service, caller, thread_id)
+    thread = AguiThread(service, caller, await service.sessions.get(caller, thread_id))
     body = {
         "threadId": thread_id,
         # Read before the messages, so that those contain the tool call of every interrupt.
@@ -194,7 +179,7 @@ async def serve_thread(service: PoolService, request: Request) -> Response:
         "state": write_state(thread.session.state),
         "error": await thread.last_failure(),
     }
-    return Response(encode_json(body), headers={"cache-control": "no-store"}, media_type="application/json")
+    return json_response(body, NO_STORE)
 
 
 async def _snapshot_run(body: ag.RunAgentInput, thread: AguiThread | None) -> bytes:

@@ -15,18 +15,21 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agentpool.errors import InvalidRequest
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.messages import File, Message, Reasoning, Text, ToolCall, ToolResult, as_json, as_text
-from agentpool.requests import Caller, ClientTool, RunOptions, RunRequest
+from agentpool.messages import File, Message, Reasoning, Text, ToolCall, ToolResult, as_dict, as_json, as_text
+from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool_server.shared.files import with_links
 from agentpool_server.shared.inputs import (
     UNREADABLE_NOTE,
+    ClientFunction,
+    ResentConversation,
     as_auxiliary,
-    check_references,
     decode_base64,
     file_from_url,
+    history_length,
     image_from_url,
     is_auxiliary,
     parse_tool_arguments,
+    select_tools,
 )
 from agentpool_server.shared.streams import sse_frame
 from agentpool_server.shared.web import invalid_body
@@ -73,7 +76,7 @@ def read_request(body: ag.RunAgentInput, node: str, caller: Caller) -> RunReques
     options = RunOptions(
         instructions="\n\n".join(instructions) or None,
         context="\n\n".join(["Context from the user's application:", *context]) if context else None,
-        client_tools=_read_tools(body.tools or ()),
+        client_tools=select_tools(map(_read_tool, body.tools or ()), None)[0],
         state=None if body.state == {} else as_json(body.state),  # a client without state sends an empty object
     )
     request = RunRequest(
@@ -107,12 +110,9 @@ def read_answer(entry: ag.ResumeEntry, interrupt: Interrupt) -> Answer:
 
 
 def _read_reply(payload: object, question: Interrupt) -> Answer:
+    if as_dict(payload).get("approved") is False:
+        return Answer(approved=False)
     fields = {"value": payload} if type(payload) in (str, list) else payload
-    match fields:
-        case {"approved": False}:
-            return Answer(approved=False)
-        case _:
-            pass
     try:
         return Answer(approved=True, value=QuestionPayload.model_validate(fields).value)
     except ValidationError:
@@ -120,48 +120,37 @@ def _read_reply(payload: object, question: Interrupt) -> Answer:
         raise InvalidRequest(usage) from None
 
 
-def _read_tools(offered: Sequence[ag.Tool]) -> tuple[ClientTool, ...]:
-    tools: dict[str, ClientTool] = {}
-    for tool in offered:
-        schema: object = tool.parameters or {"type": "object", "properties": {}}
-        if not tool.name or tool.name in tools:
-            raise InvalidRequest(f"tools: Each tool needs a name of its own, which {tool.name!r} is not.")
-        if not isinstance(schema, dict):
-            raise InvalidRequest(f"tools: The parameters of {tool.name!r} must be a JSON Schema object.")
-        try:
-            tools[tool.name] = ClientTool(tool.name, tool.description or None, check_references(as_json(schema)))
-        except ValueError as error:
-            raise InvalidRequest(f"tools: The parameters of {tool.name!r} cannot be used. {error}.") from None
-    return tuple(tools.values())
+def _read_tool(tool: ag.Tool) -> ClientFunction:
+    fields = {
+        "name": tool.name,
+        "description": tool.description or None,
+        "parameters": as_json(tool.parameters or None),
+    }
+    try:
+        return ClientFunction.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidRequest(
+            f"tools: {tool.name!r} needs a valid name and JSON Schema. {invalid_body(error)}"
+        ) from None
 
 
-def _read_messages(messages: Sequence[ag.Message]) -> Iterator[Message]:
-    tool_names: dict[str, str] = {}
-    latest = next((message for message in reversed(messages) if isinstance(message, ag.UserMessage)), None)
-    for message in messages:
+def _read_messages(messages: Sequence[ag.Message]) -> list[Message]:
+    conversation, history = ResentConversation(), history_length([message.role for message in messages])
+    for index, message in enumerate(messages):
         if isinstance(message, ag.UserMessage):
-            yield Message("user", tuple(_read_content(message, is_history=message is not latest)), message.id)
+            conversation.add_user(_read_content(message, is_history=index < history), message.id)
         elif isinstance(message, ag.AssistantMessage) and (message.content or message.tool_calls):
             sent = message.tool_calls or ()
-            calls = [
-                ToolCall(call.id, call.function.name, parse_tool_arguments(call.function.arguments)) for call in sent
-            ]
-            tool_names.update((call.id, call.name) for call in calls)
-            yield Message("assistant", (Text(message.content), *calls) if message.content else (*calls,), message.id)
+            calls = [ToolCall(c.id, c.function.name, parse_tool_arguments(c.function.arguments)) for c in sent]
+            conversation.add_response(message.content, calls, message.id)
         elif isinstance(message, ag.ToolMessage):
-            yield Message("tool", (_read_result(message, tool_names.get(message.tool_call_id, "tool")),), message.id)
+            parts = [*_read_content(message, is_history=index < history), Text(message.error or "")]
+            parts = [part for part in parts if part != Text("")]
+            conversation.add_result(message.tool_call_id, parts, message.id, failed=bool(message.error))
+    return conversation.messages
 
 
-def _read_result(message: ag.ToolMessage, tool: str) -> ToolResult:
-    parts = _read_content(message)
-    texts = [*(part.text for part in parts if isinstance(part, Text)), message.error]
-    files = tuple(part for part in parts if isinstance(part, File))
-    outcome = "failed" if message.error else "success"
-    return ToolResult(message.tool_call_id, tool, "\n\n".join(filter(None, texts)), outcome, files)
-
-
-def _read_content(message: ag.UserMessage | ag.ToolMessage, *, is_history: bool = False) -> list[Text | File]:
-    """In history an unreadable file becomes a note, since a client resends the message that was refused for it."""
+def _read_content(message: ag.UserMessage | ag.ToolMessage, *, is_history: bool) -> list[Text | File]:
     if isinstance(message.content, str):
         return [Text(message.content)]
     parts: list[Text | File] = []

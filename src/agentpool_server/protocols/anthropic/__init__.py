@@ -14,24 +14,12 @@ from agentpool.errors import InvalidRequest
 from agentpool.messages import now
 from agentpool.requests import RunRequest
 from agentpool.service import AnyNode, PoolService
-from agentpool_server.protocols.anthropic.claude_code import in_claude_codes_session
-from agentpool_server.protocols.anthropic.converter import StreamedAnthropicReply, WholeAnthropicReply
-from agentpool_server.protocols.anthropic.errors import failure_response, rejection
-from agentpool_server.protocols.anthropic.request import MessagesRequest
-from agentpool_server.shared.chat_turns import follow_segment, session_headers, session_in, start_turn, stream_segment
+from agentpool_server.protocols.anthropic.converter import StreamedAnthropicReply, WholeAnthropicReply, rejection
+from agentpool_server.protocols.anthropic.request import MessagesRequest, in_claude_codes_session
+from agentpool_server.shared.addresses import ClientAddress, curl_command, example_node
+from agentpool_server.shared.chat import serve_chat_turn, session_in
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
-from agentpool_server.shared.streams import encode_json
-from agentpool_server.shared.web import (
-    ClientAddress,
-    ProtocolRoutes,
-    caller_of,
-    curl_command,
-    example_node,
-    is_for_anthropic,
-    read_body,
-    read_query,
-    while_connected,
-)
+from agentpool_server.shared.web import ProtocolRoutes, caller_of, is_for_anthropic, read_body, read_query
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
@@ -58,15 +46,13 @@ class MessagesEndpoints:
     async def create(self, request: Request) -> Response:
         body = await read_body(request, MessagesRequest)
         run_request = self._run_request(request, body)
-        segment, notice = await start_turn(self._service, run_request)
-        runner, caller, headers = self._service.runs, run_request.caller, session_headers(run_request, segment)
-        if body.stream:
-            return stream_segment(runner, segment, StreamedAnthropicReply(segment, caller, body, notice), headers)
-        reply = WholeAnthropicReply(segment, caller, body, notice)
-        await while_connected(request.receive, follow_segment(runner, segment, reply.add))
-        if reply.failure:
-            return failure_response(reply.failure, headers)
-        return Response(encode_json(reply.body), headers=headers, media_type="application/json")
+        reply = StreamedAnthropicReply if body.stream else WholeAnthropicReply
+        return await serve_chat_turn(
+            self._service,
+            request,
+            run_request,
+            lambda segment, notice: reply(segment, run_request.caller, body, notice),
+        )
 
     async def count_tokens(self, request: Request) -> Response:
         run_request = self._run_request(request, await read_body(request, MessagesRequest))

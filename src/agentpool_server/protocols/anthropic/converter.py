@@ -1,19 +1,24 @@
-"""Converts a run's events into a message, whole or streamed. Only calls to the client's tools are `tool_use`."""
+"""Converts a run's events into a message, whole or streamed, and errors into Anthropic's format.
+
+Only calls to the client's tools are `tool_use` blocks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from starlette.responses import JSONResponse, Response
 
 from agentpool.errors import Failure
 from agentpool.ids import new_id
 from agentpool.messages import StopReason, ToolCall, Usage, as_text
 from agentpool.requests import Caller
 from agentpool.service import RunSegment
-from agentpool_server.protocols.anthropic.errors import failure_body
 from agentpool_server.protocols.anthropic.request import MessagesRequest
-from agentpool_server.shared.chat_converter import Channel, StreamedChatConverter, WholeChatConverter
-from agentpool_server.shared.streams import encode_json, sse_frame
+from agentpool_server.shared.chat import Channel, StreamedChatConverter, WholeChatConverter
+from agentpool_server.shared.streams import sse_frame
+from agentpool_server.shared.web import NO_RETRY, encode_json, status_of
 
 _STOP_REASONS: dict[StopReason, str] = {
     "finished": "end_turn",
@@ -23,7 +28,15 @@ _STOP_REASONS: dict[StopReason, str] = {
 }
 _BLOCK_TYPES: dict[Channel, str] = {"text": "text", "reasoning": "thinking"}
 _SIGNATURE = "agentpool"
-"""Clients need one on each thinking block. A provider's own signature stays in the session."""
+"""Clients need a signature on each thinking block. A provider's own signature stays in the session."""
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
 
 
 class WholeAnthropicReply(WholeChatConverter):
@@ -31,6 +44,10 @@ class WholeAnthropicReply(WholeChatConverter):
         super().__init__(segment, caller, notice)
         self.body = _empty_message(request.model)
         self._shows_thinking = request.shows_thinking
+
+    def failure_response(self, failure: Failure, headers: Mapping[str, str]) -> Response:
+        status = status_of(failure)
+        return JSONResponse(_error_body(status, failure.message, failure.code), status, {**NO_RETRY, **headers})
 
     def _finish(self, reason: StopReason, calls: Sequence[ToolCall], used: Usage) -> None:
         blocks: list[dict[str, Any]] = []
@@ -77,7 +94,7 @@ class StreamedAnthropicReply(StreamedChatConverter):
         self._frames += self._stop_block(), _event("message_delta", delta=delta, usage=_usage(used)), _MESSAGE_STOP
 
     def _fail(self, failure: Failure) -> None:
-        self._frames.append(sse_frame(failure_body(failure), event="error"))
+        self._frames.append(sse_frame(_error_body(status_of(failure), failure.message, failure.code), event="error"))
 
     def _start_block(self, block: dict[str, Any]) -> bytes:
         stopped = self._stop_block()
@@ -122,3 +139,13 @@ def _usage(used: Usage) -> dict[str, int]:
 
 def _tool_use(call: ToolCall, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+
+
+def rejection(status: int, message: str, code: str | None = None) -> Response:
+    """The response to a request that was not accepted. No run began, so a 429 or 503 may be retried."""
+    return JSONResponse(_error_body(status, message, code), status, None if status in (429, 503) else NO_RETRY)
+
+
+def _error_body(status: int, message: str, code: str | None) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message, **({"code": code} if code else {})}}

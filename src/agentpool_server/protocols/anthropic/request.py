@@ -1,24 +1,32 @@
-"""The body of a Messages request. Unknown fields are ignored, since clients send many."""
+"""The body of a Messages request, and Claude Code's headers. Unknown fields are ignored, since clients send many."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_validator
+from starlette.requests import Request
 
-from agentpool.messages import UNKNOWN_TYPE, File, Message, Text, ToolCall, ToolResult, as_text
-from agentpool.requests import RunOptions
-from agentpool_server.shared.client_tools import ClientFunction, ToolChoice, ToolName, select_tools
+from agentpool.messages import UNKNOWN_TYPE, File, Message, Text, ToolCall, as_text
+from agentpool.requests import RunOptions, RunRequest
+from agentpool_server.shared.chat import session_in
 from agentpool_server.shared.inputs import (
     UNREADABLE_NOTE,
+    ClientFunction,
     OutputSchema,
+    ResentConversation,
+    ToolChoice,
+    ToolName,
     ToolSchema,
+    as_auxiliary,
     decode_base64,
     file_from_url,
+    history_length,
     image_from_url,
     parse_tool_arguments,
+    select_tools,
 )
 from agentpool_server.shared.web import InvalidBody
 
@@ -211,18 +219,22 @@ class MessagesRequest(BaseModel):
             settings={name: value for name, value in settings.items() if value is not None},
         )
 
-    def conversation(self) -> Iterator[Message]:
-        """The messages, without the system's. Raises `InvalidBody` for a block in the last that cannot be read."""
-        tools: dict[str, str] = {}
-        last = max((index for index, message in enumerate(self.messages) if message.role == "user"), default=0)
+    def conversation(self) -> list[Message]:
+        """The messages, without the system's. Raises `InvalidBody` for a new block that cannot be read."""
+        conversation, history = ResentConversation(), history_length([message.role for message in self.messages])
         for index, message in enumerate(self.messages):
+            blocks, field = message.content, None if index < history else f"messages.{index}"
             if message.role == "assistant":
-                calls = [_read_call(block) for block in message.content if block.type == "tool_use"]
-                tools.update((call.id, call.name) for call in calls)
-                text = "".join(block.text or "" for block in message.content if block.type == "text")
-                yield Message("assistant", (Text(text), *calls) if text else tuple(calls))
+                text = "".join(block.text or "" for block in blocks if block.type == "text")
+                conversation.add_response(text, [_read_call(block) for block in blocks if block.type == "tool_use"])
             elif message.role == "user":
-                yield from _read_user_message(message.content, tools, f"messages.{index}" if index == last else None)
+                for block in blocks:
+                    if block.type == "tool_result" and block.tool_use_id:
+                        result = _read_content(block.blocks, field)
+                        conversation.add_result(block.tool_use_id, result, failed=bool(block.is_error))
+                if parts := _read_content([block for block in blocks if block.type != "tool_result"], field):
+                    conversation.add_user(parts)
+        return conversation.messages
 
 
 _DEFAULT_OUTPUT = OutputRequest()
@@ -238,21 +250,8 @@ def _read_call(block: ContentBlock) -> ToolCall:
     return ToolCall(block.id or "", block.name or "", parse_tool_arguments(as_text(block.input or {})))
 
 
-def _read_user_message(blocks: Sequence[ContentBlock], tools: dict[str, str], field: str | None) -> Iterator[Message]:
-    """A message for each tool's result, and one for the other blocks."""
-    for block in blocks:
-        if block.type == "tool_result" and (call_id := block.tool_use_id):
-            parts = _read_content(block.blocks, field)
-            text = "\n\n".join(part.text for part in parts if isinstance(part, Text))
-            files = tuple(part for part in parts if isinstance(part, File))
-            outcome = "failed" if block.is_error else "success"
-            yield Message("tool", (ToolResult(call_id, tools.get(call_id, "tool"), text, outcome, files),))
-    if parts := _read_content([block for block in blocks if block.type != "tool_result"], field):
-        yield Message("user", tuple(parts))
-
-
 def _read_content(blocks: Sequence[ContentBlock], field: str | None) -> list[Text | File]:
-    """`field` is None in history. There an unreadable block becomes a note, since a refused message is resent."""
+    """`field` names the message in an error. It is None in history, where an unreadable block becomes a note."""
     parts: list[Text | File] = []
     for block in blocks:
         try:
@@ -262,3 +261,26 @@ def _read_content(blocks: Sequence[ContentBlock], field: str | None) -> list[Tex
                 raise InvalidBody(f"{field}: {error}.", field) from None
             parts.append(Text(UNREADABLE_NOTE))
     return parts
+
+
+_CLAUDE_SESSION_HEADER = "x-claude-code-session-id"
+_SUBAGENT_HEADER = "x-claude-code-agent-id"
+_REQUEST_CLASS_HEADER = "x-claude-code-request-class"
+"""Sent only with `CLAUDE_CODE_GATEWAY_HINT_HEADERS=1`."""
+
+
+def in_claude_codes_session(request: Request, run: RunRequest) -> RunRequest:
+    """Put a turn of Claude Code's conversation in its session, and keep its other requests out of that session.
+
+    Its subagents and its own requests, such as for a title, all carry the conversation's session id.
+    """
+    if (own_session := session_in(request, _CLAUDE_SESSION_HEADER)) is None:
+        return run
+    headers, kind = request.headers, request.headers.get(_REQUEST_CLASS_HEADER)
+    if kind in ("auxiliary", "compaction"):
+        return as_auxiliary(run)
+    if kind is None and not run.options.client_tools and headers.get("user-agent", "").startswith("claude-cli/"):
+        # Either its own request, or a turn with all tools switched off, which works without a session.
+        return as_auxiliary(run) if run.options.output_schema else replace(run, session=None)
+    session = run.session or own_session
+    return replace(run, session=f"{session}:{headers[_SUBAGENT_HEADER]}" if _SUBAGENT_HEADER in headers else session)

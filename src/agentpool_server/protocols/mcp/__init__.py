@@ -14,9 +14,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from agentpool.service import PoolService
+from agentpool_server.shared.addresses import ClientAddress
 from agentpool_server.shared.jsonrpc import http_error_body
 from agentpool_server.shared.lazy import LazyEndpoint
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
+from agentpool_server.shared.web import ProtocolRoutes
 
 PATH = "/mcp"
 

@@ -45,6 +45,7 @@ from agentpool_server.shared.text_approvals import (
     describe_interrupt,
     option_labels,
     read_reply,
+    reply_with,
     split_by_answerer,
     who_is_asked,
 )
@@ -189,7 +190,7 @@ def _question_schema(question: Interrupt) -> dict[str, Any]:
 def _read_question_form(content: Mapping[str, object], question: Interrupt) -> Answer | None:
     choice, words = _field_text(content, "choice"), _field_text(content, "answer")
     if choice:
-        return Answer(approved=True, value=[choice, words] if words else choice)
+        return reply_with([choice, words])
     return read_reply(question, words) if words else None
 
 

@@ -11,24 +11,18 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agentpool.service import AnyNode, PoolService
-from agentpool_server.protocols.openai.chat import CompletionEndpoint
+from agentpool_server.protocols.openai.chat import create_completion
 from agentpool_server.protocols.openai.errors import find_model, rejection, with_error_params
 from agentpool_server.protocols.openai.responses import ResponseEndpoints
 from agentpool_server.protocols.openai.responses.conversations import ConversationEndpoints
-from agentpool_server.shared.web import (
-    ClientAddress,
-    ProtocolRoutes,
-    caller_of,
-    curl_command,
-    example_node,
-    is_for_anthropic,
-)
+from agentpool_server.shared.addresses import ClientAddress, curl_command, example_node
+from agentpool_server.shared.web import ProtocolRoutes, caller_of, is_for_anthropic
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
     models = ModelEndpoints(service)
     routes = [
-        Route("/v1/chat/completions", with_error_params(CompletionEndpoint(service).create), methods=["POST"]),
+        Route("/v1/chat/completions", with_error_params(partial(create_completion, service)), methods=["POST"]),
         Route("/v1/models", models.list),
         Route("/v1/models/{name:path}", with_error_params(models.retrieve)),
         *ResponseEndpoints(service).routes(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,12 +18,13 @@ from pydantic import (
     model_validator,
 )
 
-from agentpool.messages import UNKNOWN_TYPE, File, Text
+from agentpool.messages import UNKNOWN_TYPE, File, Text, as_dict, as_list
 from agentpool_server.shared.inputs import (
     UNREADABLE_NOTE,
     decode_base64,
     file_from_url,
     guess_media_type,
+    history_length,
     is_data_url,
     parse_tool_arguments,
 )
@@ -46,37 +47,25 @@ class ContentPart(BaseModel, ABC):
         return self
 
 
-def text_of(content: Iterable[ContentPart]) -> str:
-    return "\n\n".join(sent.part.text for sent in content if isinstance(sent.part, Text))
-
-
-def files_of(content: Iterable[ContentPart]) -> tuple[File, ...]:
-    return tuple(sent.part for sent in content if isinstance(sent.part, File))
+def parts_of(content: Iterable[ContentPart]) -> list[Text | File]:
+    return [sent.part for sent in content]
 
 
 def note_unreadable_history(text_type: str, messages: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Validate messages, with a note in place of each unreadable part before the last user's message.
-
-    A chat client resends a message that was refused, which would otherwise fail every later request too.
-    """
+    """Validate messages, with a note in place of each unreadable part in the history. See `history_length`."""
     try:
         return validate(messages)
     except ValidationError as error:
-        if not isinstance(messages, list):
-            raise
-        sent = cast("list[Any]", messages)
-        earlier = set([index for index, message in enumerate(sent) if _is_from_user(message)][:-1])
+        sent = as_list(messages)
+        history = history_length([as_dict(message).get("role") for message in sent])
         for problem in error.errors():
-            match [step for step in problem["loc"] if step != "message"]:  # Responses adds the item's type
-                case [int(index), "content", int(part), *_] if index in earlier:
-                    sent[index]["content"][part] = {"type": text_type, "text": UNREADABLE_NOTE}
+            # In a Responses request, the item's type comes after its index.
+            match [step for step in problem["loc"] if step not in ("message", "function_call_output")]:
+                case [int(index), "content" | "output" as field, int(part), *_] if index < history:
+                    sent[index][field][part] = {"type": text_type, "text": UNREADABLE_NOTE}
                 case _:
                     pass
-        return validate(sent)
-
-
-def _is_from_user(message: Any) -> bool:
-    return isinstance(message, dict) and cast("dict[str, object]", message).get("role") == "user"
+        return validate(messages)
 
 
 def read_document(data: str | None, name: str | None) -> File:

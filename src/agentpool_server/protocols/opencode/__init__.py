@@ -11,7 +11,8 @@ from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import catalogue, prompts, sessions
 from agentpool_server.protocols.opencode.feed import OpenCodeFeed, OpenCodeFeeds
 from agentpool_server.protocols.opencode.request import Handler, OpenCodeRequest, OpenCodeRoutes
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
+from agentpool_server.shared.addresses import ClientAddress
+from agentpool_server.shared.web import ProtocolRoutes
 
 PREFIX = "/opencode"
 

@@ -20,7 +20,7 @@ from agentpool.service import PoolService
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.transcript import OpenCodeTranscript, end_turn, placeholder_prompt, run_model
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
-from agentpool_server.shared.consumers import OutputTurn, RunFollower
+from agentpool_server.shared.consumers import OutputTurn, RunFollower, is_past_wait
 from agentpool_server.shared.streams import StreamedResponse, sse_frame
 from agentpool_server.shared.text_approvals import are_for_others
 
@@ -80,7 +80,7 @@ class OpenCodeConverter:
             case ev.RunCompleted() | ev.RunFailed() | ev.RunCancelled():
                 self._end(event, now)
             case ev.RunWaiting():
-                if cursor.position >= self._run.position:  # skip waits that ended before this client connected
+                if not is_past_wait(self._run, cursor):
                     self._show_interrupts(event)
             case ev.RunResumed() if self._is_paused:
                 self._is_paused = False

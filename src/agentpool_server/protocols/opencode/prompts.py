@@ -25,11 +25,12 @@ from agentpool.requests import RunOptions, RunRequest
 from agentpool.service import SessionFolder
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.request import OpenCodeModel, OpenCodeRequest, OpenCodeRoutes, publishes_errors
-from agentpool_server.protocols.opencode.sessions import ModelChoice, load_settings, mark_undone
+from agentpool_server.protocols.opencode.sessions import ModelChoice, active_runs, load_settings, mark_undone
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.inputs import OutputSchema, file_from_url, guess_media_type, is_data_url
-from agentpool_server.shared.text_approvals import are_for_others
+from agentpool_server.shared.sessions import cancel_all, interrupts_to_answer, node_for, steer_first
+from agentpool_server.shared.text_approvals import reply_with
 from agentpool_server.shared.web import status_of, while_connected
 
 routes = OpenCodeRoutes()
@@ -135,12 +136,10 @@ async def command(request: OpenCodeRequest) -> Json:
     provider, _, name = (body.model or "").partition("/")
     model = ModelChoice.model_validate({"providerID": provider, "modelID": name}) if body.model else None
     text = body.arguments if steers else f"/{body.command} {body.arguments}"
-    run_request = await _run_request(
-        request, session, body, [text, *await _read_parts(request, session, body.parts)], model
-    )
-    return await _await_reply(
-        request, session, run_request, await _deliver(request, session, run_request, steers=steers)
-    )
+    content = [text, *await _read_parts(request, session, body.parts)]
+    run_request = await _run_request(request, session, body, content, model)
+    run = await _deliver(request, session, run_request, steers=steers)
+    return await _await_reply(request, session, run_request, run)
 
 
 @routes.on("POST", "/session/{session}/shell")
@@ -171,9 +170,7 @@ async def abort(request: OpenCodeRequest) -> bool:
     session, runner = await request.session(), request.runs
     if session.parent_id:
         raise Conflict(f"A member or subagent stops only with its parent. Abort {session.parent_id}.")
-    # Newest first, or cancelling a run would start the next in the queue.
-    runs = [await runner.cancel(request.caller, run.id) for run in reversed(await _active_runs(request, session))]
-    for run in runs:
+    for run in await cancel_all(runner, request.caller, await active_runs(request, session)):
         await RunFollower(runner, run, through_waits=True, owns=False).follow()
     return True
 
@@ -201,9 +198,7 @@ async def reply_to_question(request: OpenCodeRequest) -> Any:
     body = await request.body(QuestionReply)
     if len(body.answers) != 1:
         raise InvalidRequest("The request holds one question, so give one list of answers.")
-    [chosen] = body.answers
-    answer = Answer(approved=bool(chosen), value=chosen[0] if len(chosen) == 1 else chosen)
-    return await _answer_interrupt(request, "question", answer)
+    return await _answer_interrupt(request, "question", reply_with(body.answers[0]))
 
 
 @routes.on("POST", "/question/{request}/reject")
@@ -242,11 +237,10 @@ async def _run_request(
             raise Conflict(f"The session already has a message {body.message_id}.")
         message = replace(message, id=body.message_id or message.id)
     model = choice.variant(request) if choice else (await load_settings(request, session)).get("model")
-    node = body.agent or (session.node if session.node and session.node in nodes else nodes.default.name)
     # The text is left out, because middleware that refuses or rewrites a prompt would not reach this copy.
     sent = {"id": message.id, "created_at": message.created_at.isoformat(), "model": model}
     return RunRequest(
-        node=nodes[node].name,
+        node=nodes[body.agent].name if body.agent else node_for(session, nodes),
         messages=(message,),
         caller=request.caller,
         session=session.id,
@@ -258,19 +252,11 @@ async def _run_request(
     )
 
 
-async def _active_runs(request: OpenCodeRequest, session: Session) -> list[Run]:
-    """The session's unfinished runs, without those that only wait for someone else."""
-    unfinished = await request.runs.unfinished(request.caller, session.id)
-    return [run for run in unfinished if not are_for_others(run.interrupts, request.caller)]
-
-
 async def _deliver(request: OpenCodeRequest, session: Session, run_request: RunRequest, *, steers: bool) -> Run:
     """Submit a prompt or, with `steers`, give it to the run that is under way if there is one."""
-    active = await _active_runs(request, session) if steers else []
-    for run in sorted(active, key=lambda run: run.status != "running"):
-        with suppress(Conflict):  # it has just ended
-            return await request.runs.steer(request.caller, run.id, run_request.messages[0])
-    return await request.runs.submit(run_request)
+    active = sorted(await active_runs(request, session), key=lambda run: run.status != "running") if steers else []
+    steered = await steer_first(request.runs, request.caller, active, run_request.messages[0])
+    return steered or await request.runs.submit(run_request)
 
 
 async def _store_without_reply(request: OpenCodeRequest, session: Session, run_request: RunRequest) -> Json:
@@ -322,13 +308,11 @@ async def _dismiss_unattended(request: OpenCodeRequest, session: Session, event:
 
 async def _open_interrupts(request: OpenCodeRequest, dialog: str) -> list[Json]:
     sessions, found = request.service.sessions, list[Json]()
-    for run in await request.runs.unfinished(request.caller):
-        for interrupt in run.interrupts:
-            if views.dialog_kind(interrupt) != dialog or not interrupt.is_for(request.caller):
-                continue
-            stored = await sessions.messages(request.caller, interrupt.asking_session_id, run_id=run.id)
+    for interrupt in await interrupts_to_answer(request.runs, request.caller):
+        if views.dialog_kind(interrupt) == dialog:
+            stored = await sessions.messages(request.caller, interrupt.asking_session_id, run_id=interrupt.run_id)
             message_id = next((m.id for m in stored for call in m.calls if call.id == interrupt.call_id), None)
-            directory = await request.directory(await sessions.get(request.caller, run.session_id))
+            directory = await request.directory(await sessions.get(request.caller, interrupt.session_id))
             found.append(views.request_view(interrupt, message_id, directory))
     return found
 

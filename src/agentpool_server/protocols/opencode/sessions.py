@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 
 from agentpool.errors import InvalidRequest, NotFound
 from agentpool.messages import Message
-from agentpool.records import Session
+from agentpool.records import Run, Session
 from agentpool_server.protocols.opencode import views
 from agentpool_server.protocols.opencode.request import OpenCodeModel, OpenCodeRequest, OpenCodeRoutes, publishes_errors
 from agentpool_server.protocols.opencode.transcript import OpenCodeMessage, stored_messages
@@ -114,10 +114,7 @@ async def list_sessions(request: OpenCodeRequest) -> list[Json]:
 
 @routes.on("GET", "/session/status")
 async def statuses(request: OpenCodeRequest) -> Json:
-    unfinished = await request.runs.unfinished(request.caller)
-    return {
-        run.session_id: {"type": "busy"} for run in unfinished if not are_for_others(run.interrupts, request.caller)
-    }
+    return {run.session_id: {"type": "busy"} for run in await active_runs(request)}
 
 
 @routes.on("GET", "/session/{session}")
@@ -225,6 +222,12 @@ async def save_settings(request: OpenCodeRequest, session: Session, **settings: 
 async def load_settings(request: OpenCodeRequest, session: Session) -> Json:
     notes = await request.service.notes.find(request.caller, _NOTE_KIND, key="settings", session_id=session.id)
     return notes[0].value if notes else {}
+
+
+async def active_runs(request: OpenCodeRequest, session: Session | None = None) -> list[Run]:
+    """The unfinished runs of one session or of all, without those that only wait for someone else."""
+    unfinished = await request.runs.unfinished(request.caller, session and session.id)
+    return [run for run in unfinished if not are_for_others(run.interrupts, request.caller)]
 
 
 def mark_undone(request: OpenCodeRequest, session: Session, entries: list[OpenCodeMessage]) -> None:

@@ -26,7 +26,8 @@ from agentpool.response_limits import limit_response
 from agentpool.service import ChannelTask, PoolService, is_signed_by_slack
 from agentpool_server.protocols.slack import events, inbound, outbound, tasks
 from agentpool_server.protocols.slack.api import TIMEOUT, SlackApi
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
+from agentpool_server.shared.addresses import ClientAddress
+from agentpool_server.shared.web import ProtocolRoutes
 
 RELOAD_INTERVAL = 1
 """Seconds between looks at whether a reload has changed the tokens."""

@@ -25,6 +25,7 @@ from agentpool_server.protocols.slack.tasks import (
     new_task,
 )
 from agentpool_server.shared.inputs import UNREADABLE_NOTE, guess_media_type
+from agentpool_server.shared.sessions import cancel_all
 from agentpool_server.shared.text_approvals import option_labels, read_decision, read_reply
 
 _OPTION = re.compile(r"(agent|session):(\S+)\s*")
@@ -69,8 +70,7 @@ class MessageHandler:
             return
         own = [run for run in unfinished if (run.author or session.user) == caller.user or caller.is_admin]
         if own and _STOP.fullmatch(text):
-            for run in own:
-                await self.service.runs.cancel(caller, run.id)
+            await cancel_all(self.service.runs, caller, own)
             return
         node = self._node(options.get("agent"), session)
         if not (text or self.message.files):

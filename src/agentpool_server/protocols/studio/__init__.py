@@ -22,7 +22,8 @@ from agentpool.errors import InvalidRequest
 from agentpool.service import PoolService
 from agentpool_server.security import authentication
 from agentpool_server.security.authentication import credentials_in
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes
+from agentpool_server.shared.addresses import ClientAddress
+from agentpool_server.shared.web import ProtocolRoutes
 
 if TYPE_CHECKING:
     from jinja2 import Environment

@@ -15,12 +15,13 @@ from agentpool.records import Run
 from agentpool.requests import Caller, RunRequest
 from agentpool.service import PoolService, RunSegment
 from agentpool_server.protocols.vercel.converter import UiMessageConverter
-from agentpool_server.protocols.vercel.history import load_messages
+from agentpool_server.protocols.vercel.messages import load_messages
 from agentpool_server.protocols.vercel.request import UiChatRequest
+from agentpool_server.shared.addresses import ClientAddress, example_node, use_chat_call
 from agentpool_server.shared.chat_approvals import TextReplyReader
-from agentpool_server.shared.chat_turns import SESSION_HEADER, stream_segment
-from agentpool_server.shared.streams import EventStream, encode_json
-from agentpool_server.shared.web import ClientAddress, ProtocolRoutes, caller_of, example_node, read_body, use_chat_call
+from agentpool_server.shared.sessions import cancel_all, interrupt_in
+from agentpool_server.shared.streams import EventStream, SegmentEvents
+from agentpool_server.shared.web import NO_STORE, SESSION_HEADER, ProtocolRoutes, caller_of, json_response, read_body
 
 PREFIX = "/vercel"
 
@@ -54,17 +55,15 @@ class UiChatEndpoints:
             segment = await self._answer(run_request, continued.answers)
         else:
             segment = await self._start(run_request, may_reply=len(body.messages) > 1 or body.message is not None)
-        run, events = segment.run, None
-        if segment.after is None and not segment.start.unanswered:  # someone else answered first
-            events = segment.replay(await self._service.sessions.messages(caller, run.session_id, run_id=run.id))
-        converter = UiMessageConverter(segment, caller, continued)
-        return stream_segment(self._runner, segment, converter, _headers(run), events)
+        # If someone else answered first, the page still needs the calls and results that followed.
+        events = SegmentEvents(self._service, caller, segment, segment.is_first, replays=not segment.start.unanswered)
+        return await events.stream(UiMessageConverter(segment, caller, continued), _headers(segment.run))
 
     async def resume(self, request: Request) -> Response:
         """Replay the reply that is being written from its start, and follow it."""
         caller, _ = self._caller_and_node(request)
         if not (active := await self._active_runs(caller, request.path_params["chat_id"])):
-            return Response(status_code=204, headers={"cache-control": "no-store"})
+            return Response(status_code=204, headers=NO_STORE)
         run = active[0]
         converter = UiMessageConverter(RunSegment.first(run), caller)
         return EventStream(self._runner, run, converter, owns=False, headers=_headers(run))
@@ -75,13 +74,12 @@ class UiChatEndpoints:
             messages = await load_messages(self._service, caller, request.path_params["chat_id"])
         except NotFound:
             messages = []
-        return Response(encode_json(messages), headers={"cache-control": "no-store"}, media_type="application/json")
+        return json_response(messages, NO_STORE)
 
     async def cancel(self, request: Request) -> Response:
         """The SDK's `stop()` only disconnects, as a reload does. A run that waits for an answer is left waiting."""
         caller, _ = self._caller_and_node(request)
-        for run in reversed(await self._active_runs(caller, request.path_params["chat_id"])):
-            await self._runner.cancel(caller, run.id)
+        await cancel_all(self._runner, caller, await self._active_runs(caller, request.path_params["chat_id"]))
         return Response(status_code=204)
 
     def _caller_and_node(self, request: Request) -> tuple[Caller, str]:
@@ -90,7 +88,7 @@ class UiChatEndpoints:
 
     async def _start(self, request: RunRequest, *, may_reply: bool) -> RunSegment:
         """Answer the question that the message replies to, or submit a new run."""
-        if may_reply:  # a chat's first message cannot, and so costs no query
+        if may_reply:  # a chat's first message replies to nothing, and so costs no query
             reader = TextReplyReader(self._service, request.caller, request.session)
             if reply := await reader.read_question_reply(request.messages):
                 return await reply.submit(self._runner, request.caller)
@@ -99,10 +97,9 @@ class UiChatEndpoints:
     async def _answer(self, request: RunRequest, answers: dict[str, Answer]) -> RunSegment:
         """Raises `NotFound` for an approval that is not the chat's."""
         caller = request.caller
-        session = await self._service.sessions.get(caller, request.session) if request.session else None
-        asked = [await self._runner.interrupt(caller, interrupt_id) for interrupt_id in answers]
-        if foreign := next((i for i in asked if session and i.session_id != session.id), None):
-            raise NotFound(f"This chat has no approval {foreign.id!r}.")
+        session_id = request.session and (await self._service.sessions.get(caller, request.session)).id
+        for interrupt_id in answers:
+            await interrupt_in(self._runner, caller, session_id, interrupt_id)
         return await self._runner.answer_open(caller, answers)
 
     async def _active_runs(self, caller: Caller, chat_id: str) -> list[Run]:

@@ -11,7 +11,7 @@ from agentpool.messages import File, Reply, StopReason, ToolResult, Usage, as_js
 from agentpool.records import Cursor
 from agentpool.requests import Caller
 from agentpool.service import RunSegment
-from agentpool_server.protocols.vercel.parts import (
+from agentpool_server.protocols.vercel.messages import (
     UNFINISHED_CALL,
     Fields,
     asked_call_fields,
@@ -21,11 +21,13 @@ from agentpool_server.protocols.vercel.parts import (
     split_wait,
 )
 from agentpool_server.protocols.vercel.request import UiMessage
+from agentpool_server.shared.chat import WITHDRAWN, Channel
 from agentpool_server.shared.chat_approvals import late_notice
-from agentpool_server.shared.chat_converter import WITHDRAWN, Channel
+from agentpool_server.shared.consumers import CANCELLED, is_past_wait
 from agentpool_server.shared.files import MAX_INLINE_SIZE
-from agentpool_server.shared.streams import DONE_FRAME, EventConverter, encode_json, sse_frame
+from agentpool_server.shared.streams import DONE_FRAME, EventConverter, sse_frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator
+from agentpool_server.shared.web import encode_json
 
 _WAITING_CALL = "This call has no result yet. It waits for an approval."
 _FINISH_REASONS: dict[StopReason, str] = {
@@ -60,7 +62,7 @@ class UiMessageConverter(EventConverter):
             self._begin_response(event.message_id)
             self._writer.write("text", event.message_id, event.text)
         elif isinstance(event, ev.Ending | ev.RunWaiting):
-            if isinstance(event, ev.Ending) or cursor.position >= self._segment.run.position:  # else it was answered
+            if isinstance(event, ev.Ending) or not is_past_wait(self._segment.run, cursor):
                 self._stop(event)
         else:
             if narration := self._narrator.narrate(event):
@@ -121,7 +123,7 @@ class UiMessageConverter(EventConverter):
             case ev.RunFailed():
                 self._fail(event.error)
             case ev.RunCancelled():
-                self._fail(Failure("cancelled", "The run was cancelled."))
+                self._fail(CANCELLED)
 
     def _wait(self, event: ev.RunWaiting) -> None:
         approvals, text = split_wait(event.interrupts, self._caller)

@@ -9,15 +9,18 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 from pydantic.alias_generators import to_camel
 
 from agentpool.interrupts import Answer
-from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_text
+from agentpool.messages import File, Message, Text, ToolCall, as_text
 from agentpool.requests import Caller, RunOptions, RunRequest
-from agentpool_server.shared.client_tools import ClientFunction, ToolName, select_tools
 from agentpool_server.shared.inputs import (
     UNREADABLE_NOTE,
+    ClientFunction,
+    ResentConversation,
+    ToolName,
     ToolSchema,
     file_from_url,
     image_from_url,
     parse_tool_arguments,
+    select_tools,
 )
 from agentpool_server.shared.web import InvalidBody
 
@@ -59,11 +62,14 @@ class UiPart(UiModel):
         return ToolCall(self.tool_call_id, name, parse_tool_arguments(as_text(self.input or {})))
 
     @property
-    def result(self) -> ToolResult | None:
-        if self.state == "output-error":
-            return ToolResult(self.tool_call_id, self.call.name, self.error_text or "", "failed")
-        has_output = self.state == "output-available"
-        return ToolResult(self.tool_call_id, self.call.name, as_text(self.output)) if has_output else None
+    def has_failed(self) -> bool:
+        return self.state == "output-error"
+
+    @property
+    def result(self) -> str | None:
+        if self.has_failed:
+            return self.error_text or ""
+        return as_text(self.output) if self.state == "output-available" else None
 
     def read_file(self) -> File:
         """Raises `ValueError`."""
@@ -144,14 +150,19 @@ class UiChatRequest(UiModel):
             origin="vercel",
         )
 
-    def _conversation(self) -> Iterator[Message]:
+    def _conversation(self) -> list[Message]:
+        conversation = ResentConversation()
         for message in self.messages:
             if message.role == "user":
-                parts = tuple(_read_content(message, is_history=message is not self.messages[-1]))
-                yield Message("user", parts, message.id) if message.id else Message("user", parts)
+                conversation.add_user(_read_content(message, is_history=message is not self.messages[-1]), message.id)
             elif message.role == "assistant":
                 for step in message.steps:
-                    yield from _read_step(step)
+                    calls = [part for part in step if part.is_client_call]  # the session has the agent's own calls
+                    conversation.add_response(_text_in(step), [part.call for part in calls])
+                    for part in calls:
+                        if (result := part.result) is not None:
+                            conversation.add_result(part.tool_call_id, [Text(result)], failed=part.has_failed)
+        return conversation.messages
 
 
 def _text_in(parts: Sequence[UiPart]) -> str:
@@ -170,11 +181,3 @@ def _read_content(message: UiMessage, *, is_history: bool) -> Iterator[Text | Fi
                 if not is_history:
                     raise InvalidBody(f"A file in the message cannot be used. {error}.", "messages") from None
                 yield Text(UNREADABLE_NOTE)
-
-
-def _read_step(parts: Sequence[UiPart]) -> Iterator[Message]:
-    """A response, and the results of the client's tools. The agent's own calls are in the session already."""
-    calls = [part for part in parts if part.is_client_call]
-    texts = [Text(text)] if (text := _text_in(parts)) else []
-    yield Message("assistant", (*texts, *(part.call for part in calls)))
-    yield from (Message("tool", (result,)) for part in calls if (result := part.result))

@@ -235,6 +235,28 @@ def test_a_resent_attachment_that_was_refused_fails_no_later_turn(client, upstre
     assert "could not be read" in str(upstream.requests_for(prompt)[0].messages)
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_resent_tool_result_that_was_refused_fails_no_later_turn(client, upstream, api):
+    called = {"name": "look", "arguments": "{}"}
+    if api == "chat":
+        call = {"role": "assistant", "tool_calls": [{"id": "c1", "type": "function", "function": called}]}
+        result = {"role": "tool", "tool_call_id": "c1", "content": [{"type": "image_url", "image_url": "cat.png"}]}
+    else:
+        call = {"type": "function_call", "call_id": "c1", **called}
+        output = [{"type": "input_image", "image_url": "cat.png"}]
+        result = {"type": "function_call_output", "call_id": "c1", "output": output}
+
+    def send(*messages):
+        if api == "chat":
+            return client.chat.completions.create(model="desk", messages=messages)
+        return client.responses.create(model="desk", input=messages)
+
+    with pytest.raises(openai.BadRequestError):
+        send(user("Look"), call, result)
+    send(user("Look"), call, result, user(prompt := unique()))
+    assert "could not be read" in str(upstream.requests_for(prompt)[0].messages)
+
+
 def test_a_request_for_suggestions_over_agui_gets_only_the_tool_that_takes_them(daemon, upstream):
     prompt = f"Suggest what the user could say next. You MUST call the `copilotkitSuggest` tool. {unique()}"
     run_agui(daemon, [{"id": "1", **user(prompt)}], tools=[{"name": "copilotkitSuggest", "description": "Suggest"}])

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from starlette.responses import Response
 
 from agentpool.errors import Failure
 from agentpool.ids import new_id
@@ -13,8 +15,9 @@ from agentpool.messages import StopReason, ToolCall, Usage
 from agentpool.requests import Caller
 from agentpool.service import RunSegment
 from agentpool_server.protocols.openai.errors import OpenAiError
-from agentpool_server.shared.chat_converter import Channel, StreamedChatConverter, WholeChatConverter
-from agentpool_server.shared.streams import DONE_FRAME, encode_json, sse_frame
+from agentpool_server.shared.chat import Channel, StreamedChatConverter, WholeChatConverter
+from agentpool_server.shared.streams import DONE_FRAME, sse_frame
+from agentpool_server.shared.web import encode_json
 
 _FINISH_REASONS: dict[StopReason, str] = {
     "finished": "stop",
@@ -28,6 +31,9 @@ class WholeCompletion(WholeChatConverter):
     def __init__(self, segment: RunSegment, caller: Caller, model: str, notice: str = "") -> None:
         super().__init__(segment, caller, notice)
         self.body = _common_fields("chat.completion", model)
+
+    def failure_response(self, failure: Failure, headers: Mapping[str, str]) -> Response:
+        return OpenAiError.from_failure(failure).response(headers)
 
     def _finish(self, reason: StopReason, calls: Sequence[ToolCall], used: Usage) -> None:
         message: dict[str, Any] = {"role": "assistant", "refusal": None, "annotations": []}

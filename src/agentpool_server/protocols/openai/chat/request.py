@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, WrapValidator, field_validator, model_validator
 
-from agentpool.messages import File, Message, Text, ToolCall, ToolResult
+from agentpool.messages import File, Message, Text, ToolCall
 from agentpool.requests import RunOptions
 from agentpool_server.protocols.openai.requests import (
     CalledFunction,
@@ -20,13 +19,20 @@ from agentpool_server.protocols.openai.requests import (
     Stop,
     TokenLimit,
     expand_tool_choice,
-    files_of,
     note_unreadable_history,
+    parts_of,
     read_document,
-    text_of,
 )
-from agentpool_server.shared.client_tools import ClientFunction, ToolChoice, select_tools
-from agentpool_server.shared.inputs import OutputSchema, decode_base64, image_from_url
+from agentpool_server.shared.inputs import (
+    ClientFunction,
+    OutputSchema,
+    ResentConversation,
+    ToolChoice,
+    decode_base64,
+    image_from_url,
+    select_tools,
+    text_in,
+)
 
 
 def _as_image(value: object) -> object:
@@ -88,7 +94,7 @@ class ChatRequestMessage(BaseModel):
 
     @property
     def text(self) -> str:
-        return text_of(self.content)
+        return text_in(parts_of(self.content))
 
     @model_validator(mode="after")
     def _check_call_id(self) -> Self:
@@ -201,17 +207,15 @@ class CompletionRequest(OpenAiRequest):
             ),
         )
 
-
-def conversation_in(sent: Sequence[ChatRequestMessage]) -> Iterator[Message]:
-    """The messages of a request, without its system and developer messages."""
-    tools: dict[str, str] = {}
-    for message in sent:
-        if message.role == "user":
-            yield Message("user", tuple(item.part for item in message.content))
-        elif message.role == "assistant":
-            calls = [ToolCall(c.id, c.function.name, c.function.parsed_arguments) for c in message.tool_calls or ()]
-            tools.update((call.id, call.name) for call in calls)
-            yield Message("assistant", (Text(message.text), *calls) if message.text else tuple(calls))
-        elif message.role == "tool" and (call_id := message.tool_call_id):
-            files = files_of(message.content)
-            yield Message("tool", (ToolResult(call_id, tools.get(call_id, "tool"), message.text, files=files),))
+    def conversation(self) -> list[Message]:
+        """The messages, without the system's and the developer's."""
+        conversation = ResentConversation()
+        for message in self.messages:
+            if message.role == "user":
+                conversation.add_user(parts_of(message.content))
+            elif message.role == "assistant":
+                calls = [ToolCall(c.id, c.function.name, c.function.parsed_arguments) for c in message.tool_calls or ()]
+                conversation.add_response(message.text, calls)
+            elif message.role == "tool" and message.tool_call_id:
+                conversation.add_result(message.tool_call_id, parts_of(message.content))
+        return conversation.messages

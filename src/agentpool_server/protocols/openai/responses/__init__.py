@@ -26,7 +26,6 @@ from agentpool_server.protocols.openai.responses.items import (
     Item,
     instructions_in,
     items_of,
-    json_response,
     page_response,
 )
 from agentpool_server.protocols.openai.responses.request import (
@@ -47,18 +46,20 @@ from agentpool_server.protocols.openai.responses.stored import (
     resolve_references,
     store_instructions,
 )
-from agentpool_server.shared.chat_approvals import (
-    TextReplyReader,
-    interrupt_prompt,
-    late_notice,
-    without_approvals,
-)
-from agentpool_server.shared.chat_turns import SESSION_HEADER
-from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.chat_approvals import TextReplyReader, interrupt_prompt, late_notice, without_approvals
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
-from agentpool_server.shared.streams import STREAM_HEADERS, EventStream
+from agentpool_server.shared.sessions import find_session, interrupt_in
+from agentpool_server.shared.streams import SegmentEvents
 from agentpool_server.shared.text_approvals import UNCLEAR_REPLY, read_reply
-from agentpool_server.shared.web import InvalidBody, caller_of, read_body, read_query, while_connected
+from agentpool_server.shared.web import (
+    SESSION_HEADER,
+    InvalidBody,
+    caller_of,
+    json_response,
+    read_body,
+    read_query,
+    while_connected,
+)
 
 ANSWER_FIRST = "Send an mcp_approval_response without new messages. Send the messages in the next request."
 
@@ -92,14 +93,14 @@ class ResponseEndpoints:
         body.input = await resolve_references(self._service, caller, body.input)
         starter = ResponseStarter(self._service, caller, body, request.headers.get("user-agent", ""))
         stored, segment = await starter.start()
-        headers, owns = _headers(segment), segment.is_first
+        headers, events = _headers(segment), self._events(caller, segment, owns=segment.is_first)
         if body.stream:
-            return await self._stream(caller, segment, ResponseConverter(stored, segment, caller, -1), owns=owns)
+            return await events.stream(ResponseConverter(stored, segment, caller, -1), headers)
         if body.background and not segment.has_ended:
             return json_response(response_object(stored, "queued"), headers)
         converter = ResponseConverter(stored, segment, caller)
         try:
-            await while_connected(request.receive, self._convert(caller, segment, converter, owns=owns))
+            await while_connected(request.receive, events.follow(converter.add))
         except Unavailable as error:  # not the usual 503, which the SDKs would retry
             return OpenAiError.from_failure(Failure("interrupted", str(error))).response(headers)
         return converter.error.response(headers) if converter.error else json_response(converter.response, headers)
@@ -111,7 +112,8 @@ class ResponseEndpoints:
             if query.starting_after is not None and segment.is_pruned:
                 raise InvalidBody("starting_after: The response's events are no longer kept.", "starting_after")
             starting_after = -1 if query.starting_after is None else query.starting_after
-            return await self._stream(caller, segment, ResponseConverter(stored, segment, caller, starting_after))
+            converter = ResponseConverter(stored, segment, caller, starting_after)
+            return await self._events(caller, segment).stream(converter, _headers(segment))
         if not segment.has_ended:
             status = "queued" if segment.run.status == "queued" else "in_progress"
             return json_response(response_object(stored, status), _headers(segment))
@@ -141,28 +143,12 @@ class ResponseEndpoints:
 
     async def _final_response(self, caller: Caller, stored: StoredResponse, segment: RunSegment) -> Response:
         converter = ResponseConverter(stored, segment, caller)
-        await self._convert(caller, segment, converter)
+        await self._events(caller, segment).follow(converter.add)
         return json_response(converter.response, _headers(segment))
 
-    async def _stream(
-        self, caller: Caller, segment: RunSegment, converter: ResponseConverter, *, owns: bool = False
-    ) -> Response:
-        runner, headers = self._service.runs, _headers(segment)
-        if after := segment.after:
-            return EventStream(runner, segment.run_at_start, converter, after=after, owns=owns, headers=headers)
-        await self._convert(caller, segment, converter)
-        return Response(converter.flush(), headers={**STREAM_HEADERS, **headers}, media_type=EventStream.media_type)
-
-    async def _convert(
-        self, caller: Caller, segment: RunSegment, converter: ResponseConverter, *, owns: bool = False
-    ) -> None:
-        """Give the converter all the segment's events, waiting for its end if necessary."""
-        if after := segment.after:
-            await RunFollower(self._service.runs, segment.run_at_start, converter.add, after=after, owns=owns).follow()
-            return
-        run = segment.run
-        for event in segment.replay(await self._service.sessions.messages(caller, run.session_id, run_id=run.id)):
-            converter.add(event, run.cursor)
+    def _events(self, caller: Caller, segment: RunSegment, *, owns: bool = False) -> SegmentEvents:
+        """A response ends at its segment's wait, even if that has been answered since."""
+        return SegmentEvents(self._service, caller, replace(segment, run=segment.run_at_start), owns, replays=True)
 
 
 class ResponseStarter:
@@ -214,10 +200,9 @@ class ResponseStarter:
             stored, self._previous = await load_response(service, self._caller, body.previous_response_id)
             self._session_id = self._previous.run.session_id
             return stored.guidance
-        if body.conversation:
-            with suppress(NotFound):
-                self._session_id = (await service.sessions.get(self._caller, body.conversation)).id
-                return await load_instructions(service, self._caller, self._session_id)
+        if session := await find_session(service, self._caller, body.conversation):
+            self._session_id = session.id
+            return await load_instructions(service, self._caller, session.id)
         return []
 
     async def _answer_with_items(self, sent: Sequence[ApprovalResponse]) -> tuple[StoredResponse, RunSegment]:
@@ -229,9 +214,7 @@ class ResponseStarter:
         by_id = {response.approval_request_id: response for response in sent}
         if any(response.approve != by_id[response.approval_request_id].approve for response in sent):
             raise InvalidRequest("The input both approves and rejects the same request.")
-        interrupts = [await self._runner.interrupt(self._caller, interrupt_id) for interrupt_id in by_id]
-        if foreign := next((i for i in interrupts if session_id not in (None, i.session_id)), None):
-            raise NotFound(f"There is no approval {foreign.id!r} in this conversation.")
+        interrupts = [await interrupt_in(self._runner, self._caller, session_id, named) for named in by_id]
         answers = {interrupt.id: _read_answer(interrupt, by_id[interrupt.id]) for interrupt in interrupts}
         segment = await self._runner.answer_open(self._caller, answers)
         items = [{"id": f"mcpr_{response.approval_request_id}", **response.model_dump()} for response in sent]

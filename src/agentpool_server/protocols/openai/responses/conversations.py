@@ -24,7 +24,6 @@ from agentpool_server.protocols.openai.responses.items import (
     instructions_in,
     item_id_of,
     items_of,
-    json_response,
     list_response,
     page_response,
 )
@@ -36,7 +35,8 @@ from agentpool_server.protocols.openai.responses.stored import (
     store_instructions,
 )
 from agentpool_server.shared.chat_approvals import without_approvals
-from agentpool_server.shared.web import InvalidBody, caller_of, read_body
+from agentpool_server.shared.sessions import interrupts_to_answer
+from agentpool_server.shared.web import InvalidBody, caller_of, json_response, read_body
 
 
 class NewConversation(BaseModel):
@@ -145,8 +145,7 @@ class ConversationEndpoints:
         replies = [(await runner.get(caller, run_id)).reply for run_id in unanswered]
         client_calls = {call.id for reply in replies if reply for call in reply.client_calls}
         instructions = await load_instructions(self._service, caller, session.id)
-        unfinished = await runner.unfinished(caller, session.id)
-        waiting = [approval_item(i) for run in unfinished for i in run.interrupts if i.is_for(caller)]
+        waiting = [approval_item(interrupt) for interrupt in await interrupts_to_answer(runner, caller, session.id)]
         return _merged(items_of(messages, client_calls, failed), instructions) + waiting
 
 

@@ -26,19 +26,15 @@ from agentpool.records import Cursor
 from agentpool.requests import Caller
 from agentpool.service import RunSegment
 from agentpool_server.protocols.openai.errors import OpenAiError
-from agentpool_server.protocols.openai.responses.items import (
-    Item,
-    approval_item,
-    call_item,
-    message_item,
-    output_text,
-)
+from agentpool_server.protocols.openai.responses.items import Item, approval_item, call_item, message_item, output_text
 from agentpool_server.protocols.openai.responses.stored import StoredResponse
+from agentpool_server.shared.chat import WITHDRAWN
 from agentpool_server.shared.chat_approvals import interrupt_prompt
-from agentpool_server.shared.chat_converter import WITHDRAWN
+from agentpool_server.shared.consumers import CANCELLED
 from agentpool_server.shared.files import links_after, with_links
-from agentpool_server.shared.streams import EventConverter, encode_json, sse_frame
+from agentpool_server.shared.streams import EventConverter, sse_frame
 from agentpool_server.shared.text_approvals import PlainTextNarrator, split_by_answerer
+from agentpool_server.shared.web import encode_json
 
 TextKind = Literal["message", "reasoning"]
 
@@ -118,7 +114,7 @@ class ResponseConverter(EventConverter):
             case RunFailed():
                 self._fail("failed", event.error)
             case RunCancelled():
-                self._fail("cancelled", Failure("cancelled", "The run was cancelled."))
+                self._fail("cancelled", CANCELLED)
             case _:
                 self._narrate(self._narrator.narrate(event))
 

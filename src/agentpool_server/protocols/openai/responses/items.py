@@ -17,8 +17,7 @@ from agentpool.messages import File, Message, Text, ToolCall, ToolResult, as_tex
 from agentpool_server.protocols.openai.responses.request import InputItem, InputMessage
 from agentpool_server.shared.files import with_links
 from agentpool_server.shared.inputs import data_url
-from agentpool_server.shared.streams import encode_json
-from agentpool_server.shared.web import InvalidBody, read_query
+from agentpool_server.shared.web import InvalidBody, json_response, read_query
 
 Item = dict[str, Any]
 
@@ -118,10 +117,6 @@ def page_response(items: list[Item], request: Request) -> Response:
 def list_response(items: list[Item], *, has_more: bool = False) -> Response:
     first, last = (items[0]["id"], items[-1]["id"]) if items else ("", "")
     return json_response({"object": "list", "data": items, "first_id": first, "last_id": last, "has_more": has_more})
-
-
-def json_response(body: dict[str, Any], headers: dict[str, str] | None = None) -> Response:
-    return Response(encode_json(body), headers=headers, media_type="application/json")
 
 
 def _agent_call_item(call: ToolCall, result: ToolResult) -> Item:

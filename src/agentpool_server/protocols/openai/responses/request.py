@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BaseModel, BeforeValidator, Field, WrapValidator, model_validator
 
-from agentpool.messages import File, Message, Text, ToolCall, ToolResult
+from agentpool.messages import File, Message, Text, ToolCall, as_dict
 from agentpool.requests import RunOptions
 from agentpool_server.protocols.openai.requests import (
     CalledFunction,
@@ -19,13 +19,20 @@ from agentpool_server.protocols.openai.requests import (
     Summary,
     TokenLimit,
     expand_tool_choice,
-    files_of,
     note_unreadable_history,
+    parts_of,
     read_document,
-    text_of,
 )
-from agentpool_server.shared.client_tools import ClientFunction, ToolChoice, select_tools
-from agentpool_server.shared.inputs import OutputSchema, file_from_url, image_from_url
+from agentpool_server.shared.inputs import (
+    ClientFunction,
+    OutputSchema,
+    ResentConversation,
+    ToolChoice,
+    file_from_url,
+    image_from_url,
+    select_tools,
+    text_in,
+)
 
 
 def _as_parts(value: object) -> object:
@@ -79,7 +86,7 @@ class InputMessage(BaseModel):
 
     @property
     def text(self) -> str:
-        return text_of(self.content)
+        return text_in(parts_of(self.content))
 
 
 class FunctionCall(CalledFunction):
@@ -122,23 +129,22 @@ def messages_in(
     items: Iterable[InputItem], earlier: Sequence[Message] = (), *, with_ids: bool = False
 ) -> list[Message]:
     """The messages in these items. Outputs may answer calls in `earlier`. `with_ids` keeps the assistant's ids."""
-    tools = {call.id: call.name for message in earlier for call in message.calls}
-    messages: list[Message] = []
+    conversation = ResentConversation(earlier)
+    messages = conversation.messages
     for item in items:
         match item:
             case InputMessage(role="user"):
-                messages.append(Message("user", tuple(sent.part for sent in item.content)))
+                conversation.add_user(parts_of(item.content))
             case InputMessage(role="assistant") if item.text:
-                _add_to_turn(messages, Text(item.text))
+                conversation.add_response(item.text, ())
+                _join_response(messages)
                 if with_ids and item.id and all(message.id != item.id for message in messages):
                     messages[-1] = replace(messages[-1], id=item.id)
             case FunctionCall():
-                tools[item.call_id] = item.name
-                _add_to_turn(messages, ToolCall(item.call_id, item.name, item.parsed_arguments))
+                conversation.add_response(None, [ToolCall(item.call_id, item.name, item.parsed_arguments)])
+                _join_response(messages)
             case FunctionOutput():
-                name = tools.get(item.call_id, "tool")
-                result = ToolResult(item.call_id, name, text_of(item.output), files=files_of(item.output))
-                messages.append(Message("tool", (result,)))
+                conversation.add_result(item.call_id, parts_of(item.output))
             case _:
                 pass
     return messages
@@ -164,13 +170,10 @@ def approvals_in(items: Iterable[InputItem]) -> tuple[list[ApprovalResponse], li
     return followed, last
 
 
-def _add_to_turn(messages: list[Message], part: Text | ToolCall) -> None:
-    """A model's text and calls are separate items, but providers expect them in one message."""
-    last = messages[-1] if messages else None
-    if last and last.role == "assistant" and (last.calls or isinstance(part, ToolCall)):
-        messages[-1] = replace(last, parts=(*last.parts, part))
-    else:
-        messages.append(Message("assistant", (part,)))
+def _join_response(messages: list[Message]) -> None:
+    """Join the last message to the one before: a model's text and calls are separate items, but one response."""
+    if len(messages) > 1 and (first := messages[-2]).role == "assistant" and (first.calls or messages[-1].calls):
+        messages[-2:] = [replace(first, parts=first.parts + messages[-1].parts)]
 
 
 def _as_items(value: object) -> object:
@@ -181,14 +184,9 @@ def _conversation_id(value: object) -> object:
     return cast(dict[str, object], value).get("id", "") if isinstance(value, dict) else value
 
 
-def _function_or_none(value: object) -> object:
+def _function_or_none(tool: object) -> object:
     """OpenAI's hosted tools are ignored: an agent's tools come from the manifest."""
-    hosted = isinstance(value, dict) and cast(dict[str, object], value).get("type", "function") != "function"
-    return None if hosted else cast(object, value)
-
-
-def _is_mcp(tool: object) -> bool:
-    return isinstance(tool, dict) and cast(dict[str, object], tool).get("type") == "mcp"
+    return tool if as_dict(tool).get("type", "function") == "function" else None
 
 
 class FunctionTool(ClientFunction):
@@ -292,7 +290,7 @@ class ResponseRequest(OpenAiRequest):
     def supports_approval_items(self) -> bool:
         """Whether the request shows that its client can answer an `mcp_approval_request`."""
         answers = any(isinstance(item, ApprovalResponse) for item in self.input)
-        return answers or any(map(_is_mcp, self.declared_tools or ()))
+        return answers or any(as_dict(tool).get("type") == "mcp" for tool in self.declared_tools or ())
 
     def options(self, instructions: Iterable[str]) -> RunOptions:
         """Raises `InvalidBody` if `tools` and `tool_choice` are inconsistent."""

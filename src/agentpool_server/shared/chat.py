@@ -1,12 +1,19 @@
-"""Decides what the reply of a chat API contains, so that all such APIs agree, whole and streamed."""
+"""What Chat Completions and Anthropic's Messages have in common: a turn, and what its reply contains.
+
+Their clients resend the history with each request, and are asked for approvals in text.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
-from agentpool.errors import Failure
+from starlette.requests import Request
+from starlette.responses import Response
+
+from agentpool.errors import Failure, Unavailable
 from agentpool.events import (
     Event,
     MessageRetracted,
@@ -19,12 +26,14 @@ from agentpool.events import (
 )
 from agentpool.messages import StopReason, ToolCall, Usage
 from agentpool.records import Cursor
-from agentpool.requests import Caller
-from agentpool.service import RunSegment
-from agentpool_server.shared.chat_approvals import interrupt_prompt
+from agentpool.requests import Caller, RunRequest
+from agentpool.service import PoolService, RunSegment
+from agentpool_server.shared.chat_approvals import TextReplyReader, interrupt_prompt, late_notice, without_approvals
+from agentpool_server.shared.consumers import CANCELLED
 from agentpool_server.shared.files import with_links
-from agentpool_server.shared.streams import EventConverter
-from agentpool_server.shared.text_approvals import PlainTextNarrator
+from agentpool_server.shared.streams import EventConverter, SegmentEvents
+from agentpool_server.shared.text_approvals import UNCLEAR_REPLY, PlainTextNarrator
+from agentpool_server.shared.web import SESSION_HEADER, json_response, while_connected
 
 Channel = Literal["text", "reasoning"]
 
@@ -64,7 +73,7 @@ class ChatConverter(ABC):
             case RunFailed():
                 self.fail(event.error)
             case RunCancelled():
-                self.fail(Failure("cancelled", "The run was cancelled."))
+                self.fail(CANCELLED)
             case _:
                 if narration := self._narrator.narrate(event):
                     self._write("reasoning", "narration", narration)
@@ -91,13 +100,18 @@ class ChatConverter(ABC):
 
 
 class WholeChatConverter(ChatConverter):
-    """Collects the passages. One that is retracted is left out."""
+    """Collects the passages into the `body` of one response. A retracted passage is left out."""
+
+    body: dict[str, Any]
 
     def __init__(self, segment: RunSegment, caller: Caller, notice: str = "") -> None:
         super().__init__(segment, caller, notice)
         self.failure: Failure | None = None
         self._passages: dict[Channel, list[tuple[str, list[str]]]] = {"text": [], "reasoning": []}
         self._write_notice()
+
+    @abstractmethod
+    def failure_response(self, failure: Failure, headers: Mapping[str, str]) -> Response: ...
 
     def _written(self, channel: Channel) -> str:
         return "\n\n".join("".join(pieces) for _, pieces in self._passages[channel])
@@ -110,14 +124,15 @@ class WholeChatConverter(ChatConverter):
             passages.append((passage, [_first_text(passage, text)]))
 
     def _retract(self, passage: str) -> None:
-        self._passages["text"] = [kept for kept in self._passages["text"] if kept[0] != passage]
+        for passages in self._passages.values():
+            passages[:] = [kept for kept in passages if kept[0] != passage]
 
     def _fail(self, failure: Failure) -> None:
         self.failure = failure
 
 
 class StreamedChatConverter(ChatConverter, EventConverter):
-    """Buffers the frames of each passage. One that is retracted is followed by a note."""
+    """Buffers the frames of each passage. A retracted passage is followed by a note."""
 
     joins_deltas = True
 
@@ -164,3 +179,43 @@ class StreamedChatConverter(ChatConverter, EventConverter):
 def _first_text(passage: str, text: str) -> str:
     """Drops the blank line that the narrator puts before each speaker, since passages are already separated."""
     return text.removeprefix("\n\n") if passage == "narration" else text
+
+
+def session_in(request: Request, header: str = SESSION_HEADER) -> str | None:
+    """The session that a header names. Clients send it as UTF-8 or as Latin-1, and Starlette decodes it as Latin-1."""
+    name = request.headers.get(header, "")
+    try:
+        return name.encode("latin-1").decode() or None
+    except UnicodeDecodeError:
+        return name
+
+
+async def serve_chat_turn(
+    service: PoolService,
+    http: Request,
+    request: RunRequest,
+    converter_for: Callable[[RunSegment, str], WholeChatConverter | StreamedChatConverter],
+) -> Response:
+    """Answer a waiting run or submit a new one, and respond. `converter_for` takes the segment and its `notice`."""
+    segment, notice = await _start_turn(service, request)
+    events = SegmentEvents(service, request.caller, segment, owns=segment.is_first)
+    # A client may reuse the last session id that it got, which must not be that of a request for a title.
+    headers = {} if request.auxiliary else {SESSION_HEADER: segment.run.session_id}
+    if isinstance(converter := converter_for(segment, notice), StreamedChatConverter):
+        return await events.stream(converter, headers)
+    try:
+        await while_connected(http.receive, events.follow(converter.add))
+    except Unavailable as error:  # not the usual 503, which the SDKs would retry
+        converter.fail(Failure("interrupted", str(error)))
+    if converter.failure:
+        return converter.failure_response(converter.failure, headers)
+    return json_response(converter.body, headers)
+
+
+async def _start_turn(service: PoolService, request: RunRequest) -> tuple[RunSegment, str]:
+    reader = TextReplyReader(service, request.caller, request.session)
+    if not request.auxiliary and (reply := await reader.read(request.messages)):
+        segment = await reply.submit(service.runs, request.caller)
+        return segment, late_notice(segment.late) if reply.answer else UNCLEAR_REPLY
+    messages = tuple(without_approvals(request.messages))
+    return RunSegment.first(await service.runs.submit(replace(request, messages=messages))), ""
