@@ -13,6 +13,7 @@ import httpx2
 import pytest
 
 from agentpool import AgentPool
+from agentpool.environment.sandbox.secret_search import SecretSearch
 from agentpool.errors import Forbidden
 from agentpool.events import ToolCallFinished
 from agentpool.interrupts import Answer
@@ -130,6 +131,39 @@ async def test_a_customers_command_sees_neither_the_pools_code_nor_a_copy_of_a_s
     line = "cat till.py copy.txt .git/config notes.txt 2>&-; true"
     assert await output_of(pool, line, caller=CUSTOMER) == "plain"
     assert "pool code" in await output_of(pool, line)
+
+
+async def test_a_copy_of_a_secret_is_hidden_in_a_file_of_any_size_or_encoding(pool, folder):
+    line = "KEY=treasure-1a2b3c4d5e\n"
+    copies = {
+        "large": b"." * (3 * 2**20 - 10) + line.encode(),
+        "swap": b"\0\xff" + line.encode(),
+        **{encoding: f"café {line}".encode(encoding) for encoding in ("cp1252", "utf-16", "utf-16-be")},
+    }
+    for name, data in {**copies, "harmless": b"\0\xff" * 2**21}.items():
+        (folder / f"{name}.copy").write_bytes(data)
+    readable = 'for file in *.copy; do test -s "$file" && echo "$file"; done; true'
+    assert (await output_of(pool, readable, caller=CUSTOMER)).split() == ["harmless.copy"]
+
+
+def test_a_search_for_secrets_reads_only_what_it_has_not_seen(tmp_path, monkeypatch):
+    def finds(version, deadline=float("inf")):
+        sizes.clear()
+        return search.finds_secret((1, version), deadline)
+
+    log, sizes, read = tmp_path / "log", [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *args: sizes.append(len(data := read(*args))) or data)
+    search, lines = SecretSearch(str(log), ("treasure",)), b"line\n" * 2**20
+    log.write_bytes(lines + b"trea")
+    with pytest.raises(TimeoutError):
+        finds(1, deadline=0)
+    assert (finds(1), finds(1), sizes) == (False, False, [])
+    log.write_bytes(lines + b"treasure")
+    assert (finds(2), sum(sizes) < 2**16) == (True, True)
+    log.write_bytes(lines)
+    assert not finds(3)
+    log.write_bytes(b"treasure" + lines)
+    assert finds(4)
 
 
 async def test_a_module_that_would_shadow_the_pools_is_renamed(pool, folder):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from agentpool.environment.files import open_parent, read_text
 from agentpool.environment.folders import GENERATED, SEARCH_TIMEOUT, SessionFolder, real_path
+from agentpool.environment.sandbox.secret_search import search_of
 from agentpool.errors import InvalidRequest
 from agentpool.manifest import Manifest
 from agentpool.manifest.tools import SandboxConfig
@@ -36,6 +37,7 @@ _TOOLCHAIN_PARTS = ("bin", "lib", "lib64", "libexec", "include", "pyvenv.cfg", "
 _RUSTUP_PARTS = (".rustup/toolchains", ".rustup/settings.toml")
 _SERVER_PROGRAMS = (Path(sys.prefix), Path(__file__).parents[2], Path(__file__).parents[3] / "agentpool_server")
 _PACKAGE_FOLDERS = GENERATED - {"__pycache__"}
+_STILL_SEARCHING = "The command did not run, because large files are still being checked for secrets. Try again."
 _TOOLCHAIN_CACHE_SECONDS = 30
 _SETTLED_NS = 2 * 10**9
 """A file can change again without its timestamp changing, until this long after that timestamp."""
@@ -106,8 +108,10 @@ class SandboxView:
         for listing in _walk(folder, include_generated=True):
             hidden += listing.refused
             hidden += [path for path in listing.databases if path not in known and is_backup(Path(path))]
-        for listing in _walk(folder, include_generated=False) if folder.secrets else ():
-            hidden += [path for path in listing.files if path not in known and _holds_secret(path, folder.secrets)]
+        if folder.secrets:
+            files = [path for listing in _walk(folder, include_generated=False) for path in listing.files]
+            deadline = time.monotonic() + SEARCH_TIMEOUT
+            hidden += [path for path in files if path not in known and _holds_secret(path, folder.secrets, deadline)]
         self.hidden += [folder.root] if folder.is_hidden(folder.root) else map(Path, dict.fromkeys(hidden))
 
 
@@ -238,19 +242,12 @@ def _read_listing(folder: str, version: object, hidden: tuple[str, ...]) -> _Lis
     return listing
 
 
-def _holds_secret(path: str, secrets: tuple[str, ...]) -> bool:
+def _holds_secret(path: str, secrets: tuple[str, ...], deadline: float) -> bool:
     try:
-        return _search_file(path, _version(path), secrets)
+        return search_of(path, secrets).finds_secret(_version(path), deadline)
     except FileNotFoundError:
         return False
-    except OSError:
+    except TimeoutError:
+        raise InvalidRequest(_STILL_SEARCHING) from None
+    except OSError:  # a command may change its mode, and then read it
         return True
-
-
-@lru_cache(50_000)
-def _search_file(path: str, version: object, secrets: tuple[str, ...]) -> bool:
-    try:
-        text = read_text(Path(path)) or ""
-    except InvalidRequest as error:  # the file tools cannot read it either, unless a command changes its mode
-        return isinstance(error.__cause__, PermissionError)
-    return any(secret in text for secret in secrets)
