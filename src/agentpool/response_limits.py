@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import cache
 from typing import Any
 
 import httpx2
@@ -30,15 +31,21 @@ def is_event_stream(response: httpx2.Response) -> bool:
 
 async def limit_response(response: httpx2.Response) -> None:
     """An event hook. Reading the response raises `ResponseTooLarge` past the limit, counted after decompression."""
-    response.__class__ = _LimitedResponse  # a wrapped stream would see only the compressed bytes
+    response.__class__ = _limited(type(response))  # a wrapped stream would see only the compressed bytes
 
 
-class _LimitedResponse(httpx2.Response):
-    async def aiter_bytes(self, chunk_size: int | None = None) -> AsyncGenerator[bytes]:
-        limit, size = MAX_STREAM_BYTES if is_event_stream(self) else MAX_BODY_BYTES, 0
-        source: Any = super().aiter_bytes(chunk_size)
-        async with aclosing(source) as pieces:
-            async for piece in pieces:
-                if (size := size + len(piece)) > limit:
-                    raise ResponseTooLarge(limit)
-                yield piece
+@cache
+def _limited(base: type[httpx2.Response]) -> type[httpx2.Response]:
+    """Some providers' SDKs use httpx, whose responses have the same methods as httpx2's."""
+
+    class LimitedResponse(base):
+        async def aiter_bytes(self, chunk_size: int | None = None) -> AsyncGenerator[bytes]:
+            limit, size = MAX_STREAM_BYTES if is_event_stream(self) else MAX_BODY_BYTES, 0
+            source: Any = super().aiter_bytes(chunk_size)
+            async with aclosing(source) as pieces:
+                async for piece in pieces:
+                    if (size := size + len(piece)) > limit:
+                        raise ResponseTooLarge(limit)
+                    yield piece
+
+    return base if base.__name__ == LimitedResponse.__name__ else LimitedResponse

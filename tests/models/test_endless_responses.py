@@ -18,6 +18,16 @@ PLAIN = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n"
 CHAT, ANTHROPIC = {"identifier": "openai:desk"}, {"identifier": "anthropic:desk"}
 RESPONSES = CHAT | {"api_type": "responses"}
 
+EMPTY_CANDIDATE = b'data: {"candidates":[{"content":{"role":"model","parts":[{"text":""}]}}]}\n\n'
+ANTHROPIC_OPENING = (
+    b'event: message_start\ndata: {"type":"message_start","message":{"id":"1","model":"desk","content":[],'
+    b'"usage":{"input_tokens":1,"output_tokens":0}}}\n\n'
+)
+ANTHROPIC_EMPTY = (
+    b'event: content_block_delta\ndata: {"type":"content_block_delta","index":0,'
+    b'"delta":{"type":"text_delta","text":""}}\n\n'
+)
+
 
 def delta(**fields):
     chunk = {"id": "1", "created": 1, "model": "desk", "choices": [{"index": 0, "delta": fields}]}
@@ -34,7 +44,7 @@ async def failure_from(tmp_path):
 
     async def run(opening, repeated, model=CHAT, *, pause=0, agent=None):
         async def answer(reader, writer):
-            with closing(writer), suppress(ConnectionError):
+            with closing(writer), suppress(ConnectionError, asyncio.IncompleteReadError):
                 await reader.readuntil(b"\r\n\r\n")
                 writer.write(opening)
                 while True:
@@ -92,6 +102,24 @@ async def test_an_endless_body_fails_the_run(failure_from, monkeypatch, opening,
 
 
 @pytest.mark.parametrize(
+    ("provider", "opening"),
+    [
+        ("google", STREAM + b"data: "),
+        ("google", PLAIN.replace(b"200 OK", b"500 Error")),
+        pytest.param("cohere", STREAM + b"data: ", marks=pytest.mark.soak),
+        pytest.param("cohere", PLAIN.replace(b"200 OK", b"500 Error"), marks=pytest.mark.soak),
+        pytest.param("huggingface", STREAM + b"data: ", marks=pytest.mark.soak),
+    ],
+    ids=["google", "google error", "cohere", "cohere error", "huggingface"],
+)
+async def test_an_endless_body_fails_the_run_with_any_sdk(failure_from, monkeypatch, provider, opening):
+    monkeypatch.setattr(response_limits, "MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr(response_limits, "MAX_STREAM_BYTES", 2**20)
+    failure = await failure_from(opening, b"x" * 2**16, {"identifier": f"{provider}:shop/desk"}, pause=0.001)
+    assert (failure.code, "its response is over 1 MiB" in failure.message) == ("limit_exceeded", True)
+
+
+@pytest.mark.parametrize(
     ("model", "opening", "ping"),
     [
         (CHAT, STREAM, b": ping\n\n"),
@@ -102,8 +130,25 @@ async def test_an_endless_body_fails_the_run(failure_from, monkeypatch, opening,
         (RESPONSES, STREAM, b'event: keepalive\ndata: {"type":"keepalive","sequence_number":1}\n\n'),
         pytest.param(ANTHROPIC, STREAM, b'event: ping\ndata: {"type": "ping"}\n\n', marks=pytest.mark.soak),
         pytest.param({"identifier": "google:desk"}, STREAM, b"\n", marks=pytest.mark.soak),
+        pytest.param({"identifier": "google:desk"}, STREAM, EMPTY_CANDIDATE, marks=pytest.mark.soak),
+        pytest.param(
+            {"identifier": "huggingface:shop/desk"}, STREAM, delta(role="assistant", content=""), marks=pytest.mark.soak
+        ),
+        pytest.param(ANTHROPIC, STREAM + ANTHROPIC_OPENING, ANTHROPIC_EMPTY, marks=pytest.mark.soak),
     ],
-    ids=["chat", "midway", "white space", "empty text", "empty chunks", "responses", "anthropic", "another SDK"],
+    ids=[
+        "chat",
+        "midway",
+        "white space",
+        "empty text",
+        "empty chunks",
+        "responses",
+        "anthropic",
+        "another SDK",
+        "empty google",
+        "empty huggingface",
+        "empty anthropic",
+    ],
 )
 async def test_pings_do_not_extend_the_timeout(failure_from, model, opening, ping):
     failure = await failure_from(opening, ping, model | {"timeout": 0.2}, pause=0.02)

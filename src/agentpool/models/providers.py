@@ -21,13 +21,18 @@ from agentpool.errors import AgentPoolError
 from agentpool.extras import install_advice
 from agentpool.manifest import ProviderModelConfig
 from agentpool.manifest.knowledge import EmbedderConfig
-from agentpool.models.lowlevel.clients import build_provider, remove_ambient_headers, tune_sdk_client
+from agentpool.models.lowlevel.clients import (
+    build_provider,
+    has_own_transport,
+    limit_responses,
+    remove_ambient_headers,
+    tune_sdk_client,
+)
 from agentpool.models.lowlevel.responses import CheckedResponseModel
 from agentpool.models.prices import ModelPricing
 from agentpool.models.settings import (
     UnsupportedSettingError,
     adapt_request_settings,
-    inherits_from,
     openai_api,
     provider_settings,
     thinking_profile,
@@ -92,8 +97,7 @@ def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
     checked_by_profile = type(bare_model).__name__ == "OpenAIChatModel"  # see `_profile`
     require_ending = config.require_finish_reason and not checked_by_profile
     # Our transport tells pings from output. Other SDKs take a ping for a sign of life, and would wait without end.
-    on_own_transport = openai_api(model) or inherits_from(type(model), "AnthropicModel")
-    timeout = None if on_own_transport else config.timeout or DEFAULT_HTTP_TIMEOUT
+    timeout = None if has_own_transport(provider) else config.timeout or DEFAULT_HTTP_TIMEOUT
     return CheckedResponseModel(model, pricing, require_ending=require_ending, first_output_timeout=timeout)
 
 
@@ -188,7 +192,7 @@ def _create_provider(kind: str, base_url: str | None, api_key: str | None) -> Pr
     if kind.startswith("gateway/"):
         if base_url or api_key:
             raise ModelSetupError(f"'{kind}' takes no base_url or api_key; set PYDANTIC_AI_GATEWAY_API_KEY instead")
-        return infer_provider(kind)
+        return limit_responses(infer_provider(kind))
 
     accepted = inspect.signature(provider_class).parameters
     url_name = next((name for name in ("azure_endpoint", "api_base") if name in accepted), "base_url")

@@ -27,11 +27,39 @@ def build_provider(provider_class: Any, arguments: dict[str, Any]) -> Provider[A
     normalize_network_environment()
     on_known_sdk = inherits_from(provider_class, "_OpenAISDKProvider", "AnthropicProvider")
     if not on_known_sdk or "http_client" not in inspect.signature(provider_class).parameters:
-        return provider_class(**arguments)
+        return limit_responses(provider_class(**arguments))
     client = http_client()
     provider = provider_class(**arguments, http_client=client)
     provider._own_http_client, provider._http_client_factory = client, http_client
     return provider
+
+
+def limit_responses(provider: Any) -> Provider[Any]:
+    """Bound the responses of a provider that makes its own HTTP clients. Bedrock and xAI use no such client."""
+
+    def limited(client: Any) -> Any:
+        if limit_response not in (hooks := client.event_hooks["response"]):
+            hooks.insert(0, limit_response)  # another hook may read the body
+        return client
+
+    def limited_inference(client: Any) -> Any:
+        async def get_limited(get: Any = client._get_async_client) -> Any:
+            return limited(await get())
+
+        client._get_async_client = get_limited
+        return client
+
+    if create := provider._http_client_factory:
+        limited(provider._own_http_client)
+        provider._http_client_factory = lambda: limited(create())
+    elif inherits_from(provider.__class__, "HuggingFaceProvider"):
+        limited_inference(provider.client)
+        provider._client_factory = lambda create=provider._client_factory: limited_inference(create())
+    return provider
+
+
+def has_own_transport(provider: Any) -> bool:
+    return isinstance(provider._own_http_client, _HttpClient)
 
 
 def remove_ambient_headers(client: Any, family: str | None) -> None:
