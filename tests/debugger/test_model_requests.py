@@ -174,6 +174,11 @@ async def test_a_broken_and_a_stopped_attempt_keep_their_partial_text(open_shop,
         failed, completed = await model_spans(shop.ann, run := await shop.ann.invoke("Hello"))
     assert (failed["status"], failed["output"]["text"], completed["output"]["text"]) == ("failed", "half an", "whole")
     assert [request["is_estimate"] for request in await requests_of(shop, run)] == [True, False]
+    [charged] = await shop.ann.items("/usage")
+    assert (
+        run["usage"]["cost"] == pytest.approx(charged["cost"]) == failed["usage"]["cost"] + completed["usage"]["cost"]
+    )
+    assert (failed["usage"]["cost"] > 0, run["usage"]["requests"]) == (True, 2)
 
     hold = Hold("one two three four")
     run = await shop.ann.invoke(script(hold), 202, agent="echo", wait=False)
@@ -182,8 +187,21 @@ async def test_a_broken_and_a_stopped_attempt_keep_their_partial_text(open_shop,
             break
     await shop.ann.post(f"/runs/{run['run_id']}/cancel")
     [stopped] = await model_spans(shop.ann, run)
+    assert (await shop.ann.get(f"/runs/{run['run_id']}"))["usage"] == stopped["usage"]
     assert (stopped["status"], stopped["output"]["text"]) == ("cancelled", "one two three four")
     await async_wait_until(lambda: upstream.hung_up(hold))
+
+
+@postgres_in_soak
+async def test_runs_are_found_by_their_input_or_their_answer(open_shop, new_store):
+    with Provider(said('Grüner "Tee"\0 \\u0000'), said("Coffee")) as provider:
+        shop = await open_shop(new_store().url, model=model_for("chat", provider.url))
+        first = await shop.ann.invoke("What is there?")
+        second = await shop.ann.invoke("What else?", session_id=first["session_id"])
+    expected = {"what": [second, first], 'GRÜNER "tee"': [first], "coff": [second], "desk": [], '":': []}
+    for phrase, runs in expected.items():
+        assert [run["run_id"] for run in await shop.ann.items("/runs", q=phrase)] == [run["run_id"] for run in runs]
+    assert await shop.bob.items("/runs", q="coffee") == []
 
 
 async def test_text_that_middleware_withheld_is_not_stored(open_shop):

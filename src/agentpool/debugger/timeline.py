@@ -99,6 +99,7 @@ class _TimelineBuilder:
             if child.parent_id and child.metadata.get("run_id") == run.id:
                 used += self._add_child(child, span_id, step)
         requests = [request for request in self._requests if request.session_id == session_id]
+        used = sum((r.usage for r in requests if r.status != "completed" and r.usage.total_tokens), used)
         # A response that holds nothing but a structured answer is stored as that answer, without its usage.
         if total and total.requests > used.requests and messages and messages[-1].role == "assistant":
             messages[-1] = replace(messages[-1], usage=total - used + (messages[-1].usage or Usage()))

@@ -56,7 +56,10 @@ class RecordedTranscript(Protocol):
 
 
 class RequestRecorder:
-    """Records the requests that are made inside its block. `stored` gives the messages that need no second copy."""
+    """Records the requests that are made inside its block. `stored` gives the messages that need no second copy.
+
+    A failed or stopped attempt gives its caller no response, so its usage is passed to `count_usage` here.
+    """
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class RequestRecorder:
         transcript: RecordedTranscript,
         stored: Callable[[], Iterable[Message]],
         secrets: Collection[str],
+        count_usage: Callable[[Usage], None],
     ) -> None:
         self.prompt_version: str | None = None
         self.shared_prompt: str | None = None
@@ -74,6 +78,7 @@ class RequestRecorder:
         self._transcript = transcript
         self._stored = stored
         self._secrets = secrets
+        self._count_usage = count_usage
         self._is_open = True
         self._failures = 0
         self._answered: ProviderAttempt | None = None
@@ -86,30 +91,35 @@ class RequestRecorder:
 
     def __exit__(self, *_: object) -> None:
         current_recorder.reset(self._token)
-        self.finish_request(None)
+        self._finish_unused()
         # A connection that was opened in the block keeps its context, and must not keep the whole turn with it.
         self._is_open = False
-        del self._transcript, self._stored
+        del self._transcript, self._stored, self._count_usage
 
     def add(self, attempt: ProviderAttempt) -> None:
         if not self._is_open:
             return
-        self.finish_request(None)
-        if attempt.error is None:
-            try:
-                check_finish_reason(attempt.response, attempt.model)
-            except ModelServerError as error:
-                attempt.error = error
-        if attempt.error is None:
-            self._answered = attempt
-        else:
-            self._store(attempt, None)
+        self._finish_unused()
+        self._answered = attempt
+        if attempt.error is not None:
+            self._finish_unused()
+            return
+        try:
+            check_finish_reason(attempt.response, attempt.model)
+        except ModelServerError as error:  # the user's own pydantic-ai agent still uses such a response
+            attempt.error = error
 
     def finish_request(self, message: Message | None) -> None:
-        """Store the last successful request, whose response became this message, or none."""
+        """Store the last request. The caller has counted its response, which became this message or none."""
         attempt, self._answered = self._answered, None
         if attempt:
             self._store(attempt, message)
+
+    def _finish_unused(self) -> None:
+        attempt = self._answered
+        self.finish_request(None)
+        if attempt and attempt.error and attempt.usage.total_tokens and not self._log.closed:
+            self._count_usage(attempt.usage)
 
     def _store(self, attempt: ProviderAttempt, message: Message | None) -> None:
         if self._log.closed:

@@ -21,9 +21,8 @@ async def pause_recording(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], no
 
 
 async def record_requests(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], node: AnyNode, turn: Turn) -> Any:
-    with RequestRecorder(
-        turn.run.log, turn.transcript, partial(_stored_messages, turn), turn.run.host.manifest.secrets
-    ):
+    stored, secrets = partial(_stored_messages, turn), turn.run.host.manifest.secrets
+    with RequestRecorder(turn.run.log, turn.transcript, stored, secrets, turn.count_usage):
         return await proceed(node, turn)
 
 

@@ -10,7 +10,20 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, bindparam, case, exists, func, select, text, type_coerce
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Text,
+    bindparam,
+    case,
+    exists,
+    func,
+    select,
+    text,
+    type_coerce,
+)
 from sqlalchemy.sql import Executable
 
 from agentpool.errors import NotFound
@@ -290,9 +303,9 @@ def _conditions(
             in_sessions = (
                 select(runs.c.number).where(is_among(connection, runs.c.session_id, session_ids)).correlate(None)
             )
-            # Only a completed run's prompt is sure to be in a transcript, and so in the index.
+            # Only a completed run's prompt and answer are sure to be in a transcript, and so in the index.
             conditions.append((runs.c.status != "completed") | runs.c.number.in_(in_sessions))
-        conditions.append(_contains(runs.c.prompt, phrase))
+        conditions.append(_contains(runs.c.prompt, phrase) | _contains(_answer_text(connection), phrase))
     if since is not None:
         conditions.append(runs.c.created_at >= since)
     if until is not None:
@@ -308,6 +321,14 @@ def _conditions(
         changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)
         conditions.append(changed_at >= changed_since)
     return conditions
+
+
+def _answer_text(connection: Connection) -> ColumnElement[str]:
+    """A run's answer, as JSON if it is structured."""
+    if connection.dialect.name == "sqlite":
+        return func.json_extract(runs.c.reply, "$.content", type_=Text)
+    without_nul = func.replace(type_coerce(runs.c.reply, Text), r"\u0000", r"\u0020")  # PostgreSQL's JSON has no NUL
+    return without_nul.cast(JSON)["content"].as_string()
 
 
 def _contains(column: ColumnElement[str], text: str) -> ColumnElement[bool]:
