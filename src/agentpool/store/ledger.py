@@ -34,6 +34,7 @@ MAX_COUNT = 10**15
 RETRY_DELAY = 1
 
 _DAY = timedelta(days=1)
+_MAX_LISTED_DAYS = 400
 _NAMES = ("workspace", "user", "key", "agent", "model")
 _WRITER = "agentpool.ledger_writer"
 
@@ -152,10 +153,12 @@ def report(
     connection: Connection, workspace: str, query: UsageQuery, offset: int = 0, limit: int | None = None
 ) -> list[UsageTotals]:
     """The totals of each group: the earliest day first, and then the highest cost."""
-    rows = union_all(*_sources(workspace, query)).subquery()
+    first, *others = _sources(workspace, query)
+    rows = (union_all(first, *others) if others else first).subquery()
     groups = [rows.c[name] for name in query.group_by]
     sums = {name: func.sum(rows.c[name]).label(name) for name in USAGE_COUNTS}
-    order = [*(group for group in groups if group.name == "day"), sums["cost"].desc(), *groups]
+    days = [group for group in groups if group.name == "day"]
+    order = days if len(days) == len(groups) else [*days, sums["cost"].desc(), *groups]
     totals = select(*groups, *sums.values()).group_by(*groups).order_by(*order).offset(offset).limit(limit)
     return [_totals(query.group_by, row) for row in connection.execute(totals)]
 
@@ -169,9 +172,11 @@ def _sources(workspace: str, query: UsageQuery) -> list[Select[*tuple[Any, ...]]
     first, last = day_number(since - MICROSECOND) + 1, day_number(until)
     head_end = min(EPOCH + first * _DAY, until)
     tail_start = max(EPOCH + last * _DAY, head_end)
-    whole_days = select(daily_usage.c.day, *(daily_usage.c[name] for name in names)).where(
-        matching(daily_usage, **equal), daily_usage.c.day >= first, daily_usage.c.day < last
-    )
+    # With the days listed, the primary key finds a user's rows without reading the other users'.
+    is_listed = "user" in equal and last - first <= _MAX_LISTED_DAYS
+    in_days = daily_usage.c.day.in_(range(first, last)) if is_listed else daily_usage.c.day.between(first, last - 1)
+    whole_days = select(daily_usage.c.day, *(daily_usage.c[name] for name in names))
+    whole_days = whole_days.where(matching(daily_usage, **equal), in_days)
     day = (type_coerce(ledger.c.at, BigInteger) // (_DAY // MICROSECOND)).label("day")
     requests = select(day, *(ledger.c[name] for name in names)).where(matching(ledger, **equal))
     hours = [(start, end) for start, end in ((since, head_end), (tail_start, until)) if start < end]
