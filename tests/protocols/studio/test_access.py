@@ -1,5 +1,7 @@
 """Signing in, and a daemon that goes away."""
 
+import re
+
 import httpx2
 import pytest
 from playwright.sync_api import expect
@@ -119,6 +121,9 @@ def test_only_the_page_and_its_assets_are_open(http):
     assert (page.status_code, page.url.path, "desk" in page.text) == (200, "/studio/", False)
     policy = page.headers["content-security-policy"]
     assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
+    versioned = http.get("/studio/" + re.search(r'src="(assets/\w+/main.js)"', http.get("/studio/").text)[1])
+    assert "immutable" in versioned.headers["cache-control"]
+    assert http.get("/studio/assets/another-version/main.js").headers["cache-control"] == "no-cache"
     script = http.get("/studio/assets/main.js")
     assert http.get(script.url, headers={"if-none-match": script.headers["etag"]}).status_code == 304
     assert http.get("/studio/assets/..%2Fpages.py").status_code == 404

@@ -91,16 +91,21 @@ async def _page(service: PoolService, request: Request) -> Response:
     auth = service.manifest.server.auth
     # A custom authentication function may accept the browser without a sign-in, as by a proxy's header.
     sign_in = "never" if auth is None else "maybe" if auth.custom else "always"
-    return _render("shell.html", sign_in=sign_in, import_map=IMPORT_MAP)
+    return _render("shell.html", sign_in=sign_in, import_map=IMPORT_MAP, assets=f"assets/{_assets_version()}")
 
 
 async def _asset(request: Request) -> Response:
-    if not (found := _assets().get(request.path_params["name"])):
+    """Under the present version, a browser may keep an asset for good. Another version is another replica's."""
+    version, _, name = request.path_params["name"].partition("/")
+    if not (found := _assets().get(request.path_params["name"]) or _assets().get(name)):
         raise HTTPException(404)
     content, media_type, etag = found
+    headers = {**HEADERS, "etag": etag}
+    if version == _assets_version():
+        headers["cache-control"] = "public, max-age=31536000, immutable"
     if request.headers.get("if-none-match") == etag:
-        return Response(status_code=304, headers={**HEADERS, "etag": etag})
-    return Response(content, media_type=media_type, headers={**HEADERS, "etag": etag})
+        return Response(status_code=304, headers=headers)
+    return Response(content, media_type=media_type, headers=headers)
 
 
 async def _sign_in(request: Request) -> Response:
@@ -138,6 +143,12 @@ def _templates() -> Environment:
     from jinja2 import Environment, PackageLoader  # slow to import
 
     return Environment(loader=PackageLoader("agentpool_server.protocols.studio"), autoescape=True)
+
+
+@cache
+def _assets_version() -> str:
+    etags = sorted(f"{name} {etag}" for name, (_, _, etag) in _assets().items())
+    return hashlib.sha256("".join(etags).encode()).hexdigest()[:16]
 
 
 @cache
