@@ -39,8 +39,17 @@ def test_the_star_breakpoint_steps_through_a_loop_until_it_is_removed(api):
 def test_an_edit_of_the_state_reaches_what_follows(api, agent, step, state, output):
     run = api.invoke("x", 202, agent, breakpoints=[f"{agent}/{step}"])
     shown = api.checkpoints(run)[f"/{step}:1"]
-    api.edit(run, input=shown["input"], state=shown["state"] | state)
+    edited = api.edit(run, input=shown["input"], state=shown["state"] | state)
     assert api.resume(run)["output"] == output
+    assert edited["input"] == api.checkpoints(run)[f"/{step}:1"]["input"] != shown["input"]
+
+
+def test_a_templated_input_follows_an_edit_of_the_state_at_once(api):
+    run = api.resume(api.invoke("x", 202, "polish", breakpoints=["draft"]), 202)
+    assert api.checkpoints(run)["/draft:2"]["input"] == "xa"
+    assert api.edit(run, state={"draft": ""})["input"] == "x"
+    assert api.edit(run, state={"draft": "tea"})["input"] == "tea"
+    assert api.resume(run)["output"] == "teaa"
 
 
 def test_an_edit_that_does_not_fit_is_refused_and_the_run_stays_paused(api):

@@ -1,3 +1,4 @@
+import asyncio
 import operator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -7,7 +8,10 @@ from typing_extensions import TypedDict
 
 from agentpool import AgentPool, InvalidRequest
 from agentpool.interrupts import Answer
+from tests.support.daemon import async_wait_until
+from tests.support.provider import Provider, refusal
 from tests.support.runs import LOCAL, outcome_of, submit
+from tests.support.strict_provider import StrictApi
 from tests.support.upstream import Call, Say, script
 
 
@@ -94,6 +98,68 @@ async def test_a_graph_is_rerun_from_a_node_with_the_state_of_earlier_turns(stat
         assert (ran, await steps_of(pool, run)) == (["b", "c"], steps)
         first = await pool.service.debugger.rerun(LOCAL, again.id, steps["a"].path, {})
         assert (await outcome_of(pool, first)).reply.content == {"text": "xabc", "trail": list("abcabc")}
+
+
+async def test_a_breakpoint_that_is_set_in_mid_run_holds_and_a_failed_node_has_its_exception():
+    from langgraph.graph import START, StateGraph
+
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    async def slow(state):
+        began.set()
+        await may_end.wait()
+
+    def broken(state):
+        raise ValueError("no good")
+
+    async with serving(StateGraph(State).add_sequence([slow, broken]).add_edge(START, "slow").compile()) as pool:
+        run = await submit(pool, "x", "it")
+        await began.wait()
+        await pool.service.debugger.set_breakpoints(LOCAL, run.id, ["slow", "broken"])
+        await async_wait_until(lambda: pool.service.runs._dispatcher._executions[run.id]._active.breakpoints)
+        may_end.set()
+        assert [asked.arguments["step"] for asked in (await outcome_of(pool, run)).interrupts] == ["broken"]
+        await resume(pool, run)
+        steps = await steps_of(pool, run)
+        assert steps["slow"].exception is None
+        assert steps["broken"].exception.startswith(f"ValueError: no good\n{__file__}:")
+
+
+@pytest.mark.parametrize("kind", ["graph", "subgraph", "chain"])
+async def test_a_langchain_models_requests_are_recorded_with_their_attempts(upstream, kind):
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import ModelRetryMiddleware
+    from langchain_core.prompts import ChatPromptTemplate
+    from langchain_openai import ChatOpenAI
+    from langgraph.graph import START, MessagesState, StateGraph
+    from openai import DefaultAsyncHttpxClient
+
+    def look(order_id: int) -> str:
+        """Look up an order."""
+        return "shipped"
+
+    answers = [[("call", ['{"order_id": 7}'])]] * (kind != "chain") + [[("text", ["Sent."])]]
+    with Provider(StrictApi("chat", tool="look", answers=[refusal(503, "out of tea"), *answers])) as provider:
+        client = DefaultAsyncHttpxClient(trust_env=False)
+        options = {"api_key": "key", "http_async_client": client, "max_retries": 0, "stream_usage": True}
+        model = ChatOpenAI(model="desk", base_url=provider.url, temperature=0.5, **options)
+        retry = ModelRetryMiddleware(initial_delay=0, jitter=False)
+        agent = create_agent(model, [look], system_prompt="Be brief.", middleware=[retry])
+        if kind == "subgraph":
+            agent = StateGraph(MessagesState).add_node("inner", agent).add_edge(START, "inner").compile()
+        elif kind == "chain":
+            agent = ChatPromptTemplate([("system", "Be brief."), ("user", "{text}")]) | model.with_fallbacks([model])
+        async with client, serving(agent) as pool:
+            await outcome_of(pool, run := await submit(pool, "Where is it?", "it"))
+            run, spans, _ = await pool.service.debugger.timeline(LOCAL, run.id)
+            spans = [span for span in spans if span.kind == "model"]
+            failed, *_, last = [await pool.service.debugger.model_request(LOCAL, run.id, s.request_id) for s in spans]
+    assert [(span.attempt, span.status) for span in spans][:2] == [(1, "failed"), (2, "completed")]
+    assert (len(spans) - 1, run.usage.requests, spans[-1].output["text"]) == (len(answers), len(answers), "Sent.")
+    assert ("out of tea" in failed.error.message, last.settings) == (True, {"temperature": 0.5})
+    called = [] if kind == "chain" else [{"order_id": 7}, "shipped"]
+    assert [item.content for item in (*last.input, *last.output)] == ["Be brief.", "Where is it?", *called, "Sent."]
+    assert [tool.description for tool in last.tools] == ["Look up an order."] * bool(called)
 
 
 async def test_a_rerun_from_after_an_approval_asks_again_before_the_tool_runs(upstream):

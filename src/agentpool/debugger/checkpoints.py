@@ -5,15 +5,17 @@ A re-run never copies answers or grants, so it asks for approvals again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 from sqlalchemy import Connection
 
-from agentpool.errors import Failure, NotFound
+from agentpool.errors import Failure, NotFound, RunError
+from agentpool.graphs.step_inputs import render_input, with_changes
 from agentpool.messages import Message
 from agentpool.models.request_recorder import map_strings
 from agentpool.records import Run, Session
@@ -90,6 +92,8 @@ class CheckpointHistory:
         return map_strings(value, self._redact)
 
     def exception(self, path: str) -> str | None:
+        if (step := self.stored.get(path)) and step.inline and step.error:  # it raised in its owner's turn
+            path = path if self.journal.at(path).exception else step.owner
         return self.journal.at(path).exception if self._caller.is_admin else None
 
     def checkpoint(self, path: str) -> Checkpoint:
@@ -98,11 +102,12 @@ class CheckpointHistory:
         if (step := self.stored.get(path)) is None:
             raise NotFound(f"The run has no checkpoint {path!r}.")
         edit = self.edit(path)
-        before, changes = self.journal.at(step.owner).state_before(step.round), edit.get("state", {})
-        state = before | changes
-        # A step that has yet to begin is given the new value of the output that led to it.
-        followed = (changes[key] for key in changes if not step.started_at and before.get(key) == step.input)
-        step_input = state if step.stateful and step.input is None else edit.get("input", next(followed, step.input))
+        changes = edit.get("state", {}) if step.started_at else self._round_changes(step)
+        state = self.journal.at(step.owner).state_before(step.round) | changes
+        if step.stateful and step.input is None:
+            step_input = state
+        else:
+            step_input = edit["input"] if "input" in edit else self._input_after(changes, step, state)
         output = reply.content if (reply := self.journal.at(path).reply) else step.output
         return Checkpoint(
             path=path,
@@ -120,6 +125,24 @@ class CheckpointHistory:
             reused=step.reused,
             can_rerun=self.enclosing_steps(path) is not None,
         )
+
+    def _round_changes(self, step: StoredCheckpoint) -> dict[str, Any]:
+        """The steps of a round share their state, so an edit at one holds for all that have yet to begin."""
+        edited = (it for it in self._edited if (it.owner, it.round) == (step.owner, step.round))
+        return {key: value for it in edited for key, value in self.edit(it.path).get("state", {}).items()}
+
+    @cached_property
+    def _edited(self) -> list[StoredCheckpoint]:
+        return [step for step in self.stored.values() if self.edit(step.path)]
+
+    def _input_after(self, changes: Mapping[str, Any], step: StoredCheckpoint, state: Mapping[str, Any]) -> Any:
+        """A step that has yet to begin will make its input from the changed state."""
+        if step.started_at or not changes or not (prompt := self.journal.at(step.path).prompt):
+            return step.input
+        try:
+            return render_input(with_changes(prompt, changes), state)
+        except RunError:  # the step will fail with this error, unless it is given an input
+            return None
 
     def _root(self) -> Checkpoint:
         run, step = self.run, self.stored.get("")

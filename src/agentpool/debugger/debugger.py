@@ -84,20 +84,15 @@ class Debugger:
         return await self._database.read(read)
 
     async def set_breakpoints(self, caller: Caller, run_id: str, breakpoints: Sequence[str]) -> None:
-        """Replace a run's breakpoints. Raises `Conflict` if it has ended, or is running a LangGraph graph."""
+        """Replace a run's breakpoints. Raises `Conflict` if it has ended."""
         node = (await self._runner.get(caller, run_id)).node
         _check_approver(caller)  # also for an empty list, which `check_breakpoints` accepts from anyone
         self.check_breakpoints(caller, node, breakpoints)
-        root = self._host().nodes_for(caller).get(node)
-        # LangGraph, whose steps are drawn from no plan of ours, takes its breakpoints only as it starts or resumes.
-        is_fixed = root and any(part.view and not part.plan for part in with_parts([root]))
 
         def write(connection: Connection) -> None:
             run = runs.get(connection, caller, run_id)
             if run.ended_at:
                 raise Conflict(f"The run is {run.status}. Give the breakpoints to a re-run.")
-            if run.status == "running" and is_fixed:
-                raise Conflict("The breakpoints of a LangGraph graph can be set only while it waits or is queued.")
             request = replace(runs.request_of(connection, run.id), breakpoints=tuple(breakpoints))
             runs.update(connection, run.id, request=request)
             written = Journal()
@@ -120,9 +115,9 @@ class Debugger:
             if current.edit(path) != history.edit(path):
                 raise Conflict("The checkpoint was changed at the same time. Read it again.")
             run, written = current.run, Journal()
-            current.journal.at(path).edit = written.at(path).edit = edit
+            written.at(path).edit = edit
             logs.write(connection, RunChanges(run.id, run.session_id, run.epoch, journal=written.rows))
-            return current.checkpoint(path)
+            return CheckpointHistory(connection, caller, run_id, self._host().redact).checkpoint(path)
 
         return await self._database.sync(write)
 

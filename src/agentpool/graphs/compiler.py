@@ -24,6 +24,7 @@ from pydantic_graph.join import reduce_list_append
 
 from agentpool.errors import RunError
 from agentpool.graphs.plan_run import PlanRun, StepJob, join_replies, stop_reason_of
+from agentpool.graphs.step_inputs import render_input
 from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.checkpoints import StepVisit
 from agentpool.nodes.history import NO_HISTORY
@@ -166,8 +167,10 @@ async def _call_node(plan_run: PlanRun, job: StepJob, *, inline: bool) -> Reply:
         return await turn.call(node, message, job.key, with_history=True, time_limit=step.time_limit)
 
     visit = StepVisit(turn, job.key, step.id, plan_run.round, inline=inline, stateful=plan_run.stateful)
+    if not (inline or plan_run.stateful) and visit.must_pause:
+        turn.journal.child(job.key).prompt = plan_run.prompt_of(job)
     try:
-        message = turn.input if inline else _render_input(plan_run, job)
+        message = turn.input if inline else _input_message(plan_run, job)
     except RunError as error:
         if "input" not in (turn.journal.child(job.key).edit or {}):
             return await visit.run(ChatMessage(None), partial(_fail, error))
@@ -180,24 +183,18 @@ async def _fail(error: RunError, _: Reply) -> Reply:
     raise error
 
 
-def _render_input(plan_run: PlanRun, job: StepJob) -> ChatMessage[Any]:
-    """A job's input, with its prompt template, the team's shared prompt and any context applied."""
+def _input_message(plan_run: PlanRun, job: StepJob) -> ChatMessage[Any]:
+    """A job's input with its files. A template that uses the graph's input passes on that input's files too."""
     incoming = plan_run.input_of(job)
-    message = ChatMessage(incoming.content, files=incoming.files)
+    files = incoming.files
     if plan_run.stateful:
-        return message
-    shared_prompt = plan_run.plan.shared_prompt
-    preamble = list(plan_run.turn.run.journal.context_for(job.step.node).values())
+        return ChatMessage(incoming.content, files=files)
     if (template := job.step.prompt_template) is not None:
         from agentpool.graphs import templates  # Jinja2 is slow to import
 
-        variables = plan_run.variables(incoming)
-        variables |= {"prompt": variables["output"], "shared_prompt": shared_prompt or ""}
-        files = plan_run.turn.input.files if "input" in templates.variables_in(template) else ()
-        message = ChatMessage(templates.render(template, variables), files=tuple(dict.fromkeys(files + message.files)))
-    elif shared_prompt:
-        preamble.insert(0, shared_prompt)
-    return ChatMessage("\n\n".join([*preamble, message.text]), files=message.files) if preamble else message
+        if "input" in templates.variables_in(template):
+            files = tuple(dict.fromkeys(plan_run.turn.input.files + files))
+    return ChatMessage(render_input(plan_run.prompt_of(job), plan_run.state), files=files)
 
 
 def connection_plan_of(sender: AnyNode) -> tuple[Plan, dict[str, AnyNode]]:

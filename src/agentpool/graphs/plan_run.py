@@ -19,7 +19,7 @@ from agentpool.manifest import END, START
 from agentpool.messages import ChatMessage, File, Reply, StopReason, as_json, parse_if_json
 from agentpool.nodes.node import AnyNode, Turn, restore_output
 from agentpool.nodes.plan import Edge, EdgeCondition, EdgeRouter, Plan, Step
-from agentpool.store.journal import in_round
+from agentpool.store.journal import StepPrompt, in_round
 
 Sources = tuple[str, ...]
 
@@ -100,12 +100,25 @@ class PlanRun:
         return {step_id: reply.content for step_id, reply in self.outputs.items() if not reply.error}
 
     def variables(self, output: Reply) -> dict[str, Any]:
-        """The variables of templates and conditions."""
+        """The variables of conditions."""
         return as_json({"input": self.turn.input.content, "output": output.content, "steps": self.state})
 
     def input_of(self, job: StepJob) -> Reply:
         """A job's input, with the debugger's edits applied."""
         return self._edited(job.input)
+
+    def prompt_of(self, job: StepJob) -> StepPrompt:
+        incoming = self.input_of(job)
+        parts: Mapping[str, Reply] = incoming.parts if isinstance(incoming, _JoinedReply) else {}
+        return StepPrompt(
+            output=incoming.content,
+            source=next((step_id for step_id, reply in self.outputs.items() if reply is incoming), None),
+            joined=tuple(step_id for step_id, reply in parts.items() if reply is self.outputs.get(step_id)),
+            graph_input=self.turn.input.content,
+            template=job.step.prompt_template,
+            shared_prompt=self.plan.shared_prompt,
+            contexts=tuple(self.turn.run.journal.context_for(job.step.node).values()),
+        )
 
     def _apply_changes(self, changes: Mapping[str, Any]) -> None:
         """Replace steps' outputs with the values from a debugger's edit."""

@@ -102,6 +102,22 @@ class Handoff:
     reason: str | None = None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepPrompt:
+    """What a step's input is made from, besides the graph's state."""
+
+    output: Any
+    """What the edge carried."""
+    source: str | None
+    """The step whose latest output that is."""
+    joined: tuple[str, ...]
+    """After a join, the steps whose latest outputs it holds."""
+    graph_input: Any
+    template: str | None
+    shared_prompt: str | None
+    contexts: tuple[str, ...]
+
+
 class _Entry(Generic[T]):
     """A typed attribute of `TurnJournal`. It reads as None until it is set."""
 
@@ -130,6 +146,8 @@ class TurnJournal:
     definition = _Entry[str]("definition", str)
     """The fingerprint of the node's plans and connections when the turn began."""
     checkpoint = _Entry[StoredCheckpoint]("checkpoint", StoredCheckpoint)
+    prompt = _Entry[StepPrompt]("step_prompt", StepPrompt)
+    """Kept for a paused step, to show its input after an edit of the state."""
     edit = _Entry[StepEdit]("edit", StepEdit)
     handoff = _Entry[Handoff]("handoff", Handoff)
     handed_over = _Entry[bool]("handed_over", bool)

@@ -92,7 +92,7 @@ class InSession(Paging):
 class RunFilter(SessionFilter, InSession):
     status: RunStatus | None = None
     q: str | None = Field(default=None, min_length=1, max_length=200, pattern=r"^[^\x00]*$")
-    """A phrase in the input."""
+    """A phrase in the input or the answer."""
     since: AwareDatetime | None = None
     """Only runs from this time on."""
     until: AwareDatetime | None = None

@@ -23,6 +23,7 @@ from agentpool.adapters.python.langchain_metering import (
     reported_model,
     reported_usage,
 )
+from agentpool.adapters.python.langchain_requests import read_reasoning
 from agentpool.adapters.turns import running_user_code, without_unanswered_files
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
@@ -122,10 +123,6 @@ def to_langchain(messages: Sequence[Message]) -> Iterator[BaseMessage]:
                 status = "success" if result.outcome == "success" else "error"
                 yield ToolMessage(as_text(result.content), tool_call_id=provider_id(call), status=status)
         ids.add(message.id)  # the note on a pending call repeats an id, and LangGraph keeps one message for each
-
-
-def read_reasoning(message: AIMessage) -> str:
-    return "".join(block.get("reasoning", "") for block in message.content_blocks if block["type"] == "reasoning")
 
 
 class _UsageCounter(AsyncCallbackHandler):

@@ -1,25 +1,29 @@
-"""Charges the model requests of LangChain and LangGraph agents, which their callbacks report."""
+"""Charges and records the model requests of LangChain and LangGraph agents, which their callbacks report."""
 
 from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Collection, Generator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import takewhile
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import LC_ID_PREFIX, AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from pydantic_ai.usage import RequestUsage
 
+from agentpool.adapters.python import langchain_requests
 from agentpool.errors import RunError
 from agentpool.manifest import Manifest
 from agentpool.manifest.models import ProviderModelConfig
-from agentpool.messages import Usage
+from agentpool.messages import Usage, now
 from agentpool.models.prices import ModelPricing, RequestSize
+from agentpool.models.request_recorder import ProviderAttempt, current_recorder
 from agentpool.nodes.node import Turn
 from agentpool.spend.meter import unpriced_error
 
@@ -52,35 +56,61 @@ def answers_in(response: LLMResult) -> Generator[AIMessage]:
                 pass
 
 
+class _HeldAttempt(NamedTuple):
+    attempt: ProviderAttempt
+    task: str | None
+    message_ids: Collection[str | None]
+
+
+class HeldAttempts(list[_HeldAttempt]):
+    """A graph's model requests, until each can be recorded with the message that it led to, in that one's session."""
+
+    def take(self, message_id: str | None) -> list[ProviderAttempt]:
+        """The attempt that gave a message, after those of its task that failed before it."""
+        if not (last := next((held for held in self if message_id in held.message_ids), None)):
+            return []
+        earlier = takewhile(lambda held: held is not last, self)
+        taken = [*(held for held in earlier if held.task == last.task and held.attempt.error), last]
+        self[:] = [held for held in self if not any(held is it for it in taken)]
+        return [held.attempt for held in taken]
+
+
 @asynccontextmanager
-async def metering_callbacks(turn: Turn) -> AsyncGenerator[list[BaseCallbackHandler]]:
-    """The callbacks that charge a runnable's model requests to the turn."""
-    recorder = _RequestRecorder(turn)
+async def metering_callbacks(turn: Turn, held: HeldAttempts | None = None) -> AsyncGenerator[list[BaseCallbackHandler]]:
+    """The callbacks that charge a runnable's model requests to the turn, and record them."""
+    tracker = _RequestTracker(turn, held)
     try:
-        yield [recorder, _BudgetCallback(recorder)] if turn.meter.has_budget else [recorder]
+        yield [tracker, _BudgetCallback(tracker)] if turn.meter.has_budget else [tracker]
     finally:
-        recorder.close()
+        tracker.close()
 
 
 @dataclass(slots=True)
 class _OpenRequest:
     pricing: ModelPricing
     size: RequestSize
-    max_tokens: int | None
+    messages: list[BaseMessage]
+    settings: dict[str, Any]
+    invocation: dict[str, Any]
+    task: str | None
+    started_at: datetime = field(default_factory=now)
     reservation: str | None = None
-    written: int = 0
-    """The bytes of text that have arrived."""
+    tokens: list[str] = field(default_factory=list[str])
+    """The text that has arrived."""
 
 
-class _RequestRecorder(BaseCallbackHandler):
+class _RequestTracker(BaseCallbackHandler):
     """Follows each request from its start to its end. LangChain calls it in whichever thread makes the request."""
 
     raise_error = run_inline = True
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, held: HeldAttempts | None) -> None:
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._meter = turn.meter
+        self._count_usage = turn.count_usage
+        self._recorder = current_recorder.get()
+        self._held = held
         self._manifest = turn.run.host.manifest
         self._open: dict[UUID, _OpenRequest] = {}
 
@@ -89,50 +119,58 @@ class _RequestRecorder(BaseCallbackHandler):
     ) -> None:
         about: dict[str, Any] = kwargs.get("metadata") or {}
         pricing = pricing_of(self._manifest, str(about.get("ls_model_name") or ""), about.get("ls_provider"))
-        blocks = [block for batch in messages for message in batch for block in message.content_blocks]
+        invocation: dict[str, Any] = kwargs.get("invocation_params") or {}
+        sent = [message for batch in messages for message in batch]
+        blocks = [block for message in sent for block in message.content_blocks]
         texts = [block for block in blocks if block["type"] not in ("image", "audio", "video", "file")]
-        length = len(str([texts, kwargs.get("invocation_params")]).encode(errors="replace"))
-        request = _OpenRequest(pricing, RequestSize(length, len(blocks) - len(texts)), about.get("ls_max_tokens"))
-        self._open[run_id] = request
+        size = RequestSize(len(str([texts, invocation]).encode(errors="replace")), len(blocks) - len(texts))
+        settings, task = langchain_requests.sent_settings(about), about.get("langgraph_checkpoint_ns")
+        self._open[run_id] = _OpenRequest(pricing, size, sent, settings, invocation, task)
         if self._meter.has_budget and threading.get_ident() != self._thread:
             asyncio.run_coroutine_threadsafe(self.reserve(run_id), self.loop).result()
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         if request := self._open.get(run_id):
-            request.written += len(token)
+            request.tokens.append(token if isinstance(token, str) else str(AIMessage(token).text))
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         request = self._open.get(run_id)
-        self._end_on_loop(run_id, next(answers_in(response), None), is_refused=False)
+        self._end_on_loop(run_id, next(answers_in(response), None), None)
         if request and not request.reservation:  # a request that blocked the event loop could not reserve
             self._require_price(request)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        self._end_on_loop(run_id, None, is_refused=isinstance(error, Exception))
+        self._end_on_loop(run_id, None, error)
 
     async def reserve(self, run_id: UUID) -> None:
         if not (request := self._open.pop(run_id, None)):
             raise RunError("The run has ended.", "cancelled")
         self._require_price(request)
-        request.reservation = await self._meter.reserve(request.pricing.max_cost(request.size, request.max_tokens))
+        max_cost = request.pricing.max_cost(request.size, request.settings.get("max_tokens"))
+        request.reservation = await self._meter.reserve(max_cost)
         self._open[run_id] = request
 
     def close(self) -> None:
-        """Record the requests that were cancelled."""
+        """Record the requests whose answer became no message, and those that were cancelled."""
+        held, self._held = self._held, None
+        for attempt, _, _ in held or ():
+            if not attempt.error:  # the recorder counts the others
+                self._count_usage(attempt.usage)
+            self._record(attempt)
         for run_id in list(self._open):
-            self._end(run_id, None, False)
+            self._end(run_id, None, asyncio.CancelledError())
 
     def _require_price(self, request: _OpenRequest) -> None:
         if self._meter.has_budget and not request.pricing.is_known:
             raise unpriced_error(request.pricing.name or request.pricing.provider)
 
-    def _end_on_loop(self, run_id: UUID, answer: AIMessage | None, *, is_refused: bool) -> None:
+    def _end_on_loop(self, run_id: UUID, answer: AIMessage | None, error: BaseException | None) -> None:
         if threading.get_ident() == self._thread:
-            self._end(run_id, answer, is_refused)
+            self._end(run_id, answer, error)
         else:
-            self.loop.call_soon_threadsafe(self._end, run_id, answer, is_refused)
+            self.loop.call_soon_threadsafe(self._end, run_id, answer, error)
 
-    def _end(self, run_id: UUID, answer: AIMessage | None, is_refused: bool) -> None:
+    def _end(self, run_id: UUID, answer: AIMessage | None, error: BaseException | None) -> None:
         if not (request := self._open.pop(run_id, None)):
             return
         pricing, usage = request.pricing, None
@@ -140,26 +178,50 @@ class _RequestRecorder(BaseCallbackHandler):
             if not pricing.name:
                 provider = answer.response_metadata.get("model_provider")
                 pricing = pricing_of(self._manifest, reported_model(answer), provider)
-            usage, request.written = reported_usage(answer, pricing), len(f"{answer.text}{answer.tool_calls or ''}")
-        elif is_refused and not request.written:
+            usage = reported_usage(answer, pricing)
+        elif isinstance(error, Exception) and not any(request.tokens):
             usage = Usage(requests=1, cost=0)
-        charged = usage or _priced(pricing, request.size.likely_tokens, RequestSize(request.written).likely_tokens)
+        received = answer or AIMessage("".join(request.tokens))
+        written = RequestSize(len(f"{received.text}{received.tool_calls or ''}"))
+        charged = usage or _priced(pricing, request.size.likely_tokens, written.likely_tokens)
         self._meter.record(pricing.name, charged, request.reservation, is_estimate=usage is None)
+        attempt = ProviderAttempt(
+            model=pricing.name or "model",
+            messages=list(langchain_requests.sent_messages(request.messages)),
+            settings=request.settings,
+            parameters=langchain_requests.offered_tools(request.invocation),
+            response=langchain_requests.response_of(received),
+            error=error,
+            usage=charged,
+            is_estimate=usage is None,
+            started_at=request.started_at,
+            ended_at=now(),
+            has_unparsed_text=False,
+        )
+        if self._held is None:
+            self._record(attempt)
+        else:  # a chunk that the provider gave no id is named after LangChain's run
+            ids = (answer.id, f"{LC_ID_PREFIX}-{run_id}") if answer else ()
+            self._held.append(_HeldAttempt(attempt, request.task, ids))
+
+    def _record(self, attempt: ProviderAttempt) -> None:
+        if self._recorder:
+            self._recorder.add(attempt)
 
 
 class _BudgetCallback(AsyncCallbackHandler):
-    """Reserves for an async request. The recorder does that for one in a thread, where LangChain ignores its errors."""
+    """Reserves for an async request. The tracker does that for one in a thread, where LangChain ignores its errors."""
 
     raise_error = True
 
-    def __init__(self, recorder: _RequestRecorder) -> None:
-        self._recorder = recorder
+    def __init__(self, tracker: _RequestTracker) -> None:
+        self._tracker = tracker
 
     async def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        if asyncio.get_running_loop() is self._recorder.loop:
-            await self._recorder.reserve(run_id)
+        if asyncio.get_running_loop() is self._tracker.loop:
+            await self._tracker.reserve(run_id)
 
 
 def _priced(pricing: ModelPricing, sent: int, received: int, cached: int = 0, reasoning: int = 0) -> Usage:

@@ -22,7 +22,7 @@ from langgraph.types import Command
 from pydantic import TypeAdapter
 
 from agentpool.adapters.python.langchain import input_fields, runnable_config, to_langchain, to_plan
-from agentpool.adapters.python.langchain_metering import metering_callbacks
+from agentpool.adapters.python.langchain_metering import HeldAttempts, metering_callbacks
 from agentpool.adapters.python.langgraph_checkpoints import (
     ApprovedAction,
     LangGraphCheckpointSaver,
@@ -80,6 +80,25 @@ class _StoppedGraph:
 _STOPPED_GRAPH = TypeAdapter(_StoppedGraph)
 
 
+class _BreakpointNodes(Sequence[str]):
+    """The nodes to stop before. LangGraph reads it in every round, so it follows the run's present breakpoints."""
+
+    def __init__(self, graph: Pregel[Any, Any, Any, Any], turn: Turn) -> None:
+        self._graph = graph
+        self._turn = turn
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._names()[index]
+
+    def _names(self) -> list[str]:
+        requested, graph = breakpoints_of(self._turn.run), self._turn.node.name
+        names = (name for name in self._graph.nodes if name != START and has_breakpoint(requested, graph, name))
+        return [*self._graph.interrupt_before_nodes, *names]
+
+
 class LangGraphAgent(MessageNode[Any, Any]):
     """Runs a compiled graph or an `@entrypoint`, whose state lasts for the session."""
 
@@ -107,11 +126,12 @@ class LangGraphAgent(MessageNode[Any, Any]):
         delta_channels = [name for name, channel in channels.items() if isinstance(channel, DeltaChannel)]
         rounds = LangGraphRounds(turn, delta_channels)
         rejected: set[str] = set()
-        async with running_user_code(turn), metering_callbacks(turn) as callbacks:
+        held = HeldAttempts()
+        async with running_user_code(turn), metering_callbacks(turn, held) as callbacks:
             config["callbacks"] = callbacks
             if rounds.all and not turn.recall(_STOP_KEY):
                 turn.remember(_STOP_KEY, self._rerun_start(rounds))
-            reader = LangGraphStreamReader(turn, rejected, rounds=rounds)
+            reader = LangGraphStreamReader(turn, rejected, held, rounds=rounds)
             if stored := turn.recall(_STOP_KEY):
                 stop = _STOPPED_GRAPH.validate_python(stored)
                 saver, graph_input = LangGraphCheckpointSaver(stop.thread), self._resume(turn, stop, rounds, rejected)
@@ -120,7 +140,9 @@ class LangGraphAgent(MessageNode[Any, Any]):
             else:
                 saver, graph_input = self._start(turn, await note.read())
                 rounds.save_base(saver.thread)
-            graph = self._graph.copy({"checkpointer": saver, "interrupt_before_nodes": self._breakpoints(turn)})
+            graph = self._graph.copy({"checkpointer": saver})
+            if graph.interrupt_before_nodes != "*":
+                graph.interrupt_before_nodes = _BreakpointNodes(self._graph, turn)
             while True:
                 try:
                     interrupts = await _run_until_stopped(graph, graph_input, config, reader, rounds)
@@ -131,7 +153,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
                     break
                 turn.remember(_STOP_KEY, stop := _StoppedGraph(saver.thread, interrupts))
                 graph_input = self._resume(turn, stop, rounds, rejected)
-                reader = LangGraphStreamReader(turn, rejected, rounds=rounds)
+                reader = LangGraphStreamReader(turn, rejected, held, rounds=rounds)
             output = self._output(state.values)
         self._record_output(turn, output)
         await turn.run.log.sync()  # the note names the last message, so that must be stored first
@@ -179,13 +201,6 @@ class LangGraphAgent(MessageNode[Any, Any]):
         edits = ((turn.journal.child(task).edit or {}).get("state", {}) for task in tasks)
         changes = {name: value for edit in edits for name, value in edit.items()}
         return Command(update=state_update(self._graph, changes)) if changes else None
-
-    def _breakpoints(self, turn: Turn) -> Any:
-        compiled, requested = self._graph.interrupt_before_nodes, breakpoints_of(turn.run)
-        names = [
-            name for name in self._graph.nodes if name != START and has_breakpoint(requested, turn.node.name, name)
-        ]
-        return compiled if compiled == "*" else [*compiled, *names]
 
     def _input(self, turn: Turn, unseen: Sequence[Message]) -> Any:
         if not hasattr(self._graph, "builder"):  # an `@entrypoint`, which takes any value

@@ -11,7 +11,9 @@ from typing import Any, cast
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage, ToolMessage
 
-from agentpool.adapters.python.langchain import check_complete, count_usage, read_reasoning
+from agentpool.adapters.python.langchain import check_complete, count_usage
+from agentpool.adapters.python.langchain_metering import HeldAttempts
+from agentpool.adapters.python.langchain_requests import read_reasoning
 from agentpool.adapters.python.langgraph_checkpoints import LangGraphRounds
 from agentpool.adapters.turns import open_calls
 from agentpool.errors import Failure, RunError
@@ -19,6 +21,7 @@ from agentpool.events import Progress, StepFinished, StepStarted
 from agentpool.ids import new_id
 from agentpool.messages import ChatMessage, Outcome, Part, Reasoning, Text, ToolCall, ToolResult, as_json
 from agentpool.models.message_conversion import provider_id
+from agentpool.models.request_recorder import current_recorder
 from agentpool.nodes.checkpoints import StepVisit
 from agentpool.nodes.node import MessageNode, Turn
 from agentpool.nodes.turn import Suspended
@@ -42,7 +45,12 @@ class LangGraphStreamReader:
     """Reads the stream items of one graph, and passes those of each subgraph to a reader of its own."""
 
     def __init__(
-        self, turn: Turn, rejected: set[str], agent_name: str | None = None, rounds: LangGraphRounds | None = None
+        self,
+        turn: Turn,
+        rejected: set[str],
+        held: HeldAttempts,
+        agent_name: str | None = None,
+        rounds: LangGraphRounds | None = None,
     ) -> None:
         """`rejected` holds the ids of rejected tool calls, and `agent_name` is LangChain's name for this graph.
 
@@ -50,6 +58,8 @@ class LangGraphStreamReader:
         """
         self._turn = turn
         self._rejected = rejected
+        self._held = held
+        self._recorder = current_recorder.get()
         self._agent_name = agent_name
         self._rounds = rounds
         self._tasks: dict[str, _Task] = {}
@@ -161,9 +171,15 @@ class LangGraphStreamReader:
         parts: list[Part] = [*([Reasoning(reasoning)] if reasoning else []), *([Text(text)] if text else [])]
         for call in whole.tool_calls:
             parts.append(ToolCall(new_id("call"), call["name"], as_json(call["args"]), {"tool_call_id": call["id"]}))
+        if self._recorder and (parts or whole.usage_metadata):
+            for attempt in self._held.take(whole.id):
+                self._recorder.add(attempt)
         usage = count_usage(self._turn, whole)
         model, native = whole.response_metadata.get("model_name"), {"provider_response_id": whole.id}
-        if message := self._turn.transcript.finish_message(parts, model=model, usage=usage, native=native):
+        message = self._turn.transcript.finish_message(parts, model=model, usage=usage, native=native)
+        if self._recorder:
+            self._recorder.finish_request(message)
+        if message:
             for call in message.calls:
                 self._turn.transcript.emit_tool_call(message, call)
 
@@ -183,7 +199,7 @@ class LangGraphStreamReader:
         title = agent_name if agent_name and agent_name != self._agent_name else node
         title = re.sub(r"[^\w.-]", "_", title, flags=re.ASCII)
         call = self._open_call(_tool_call_id(self._tasks.get(task_id, {}).get("input")))
-        subgraph = self._subgraphs[name] = _SubgraphNode(title, self._rejected, agent_name)
+        subgraph = self._subgraphs[name] = _SubgraphNode(title, self._rejected, self._held, agent_name)
         prompt = ChatMessage(_last_prompt(first_task.get("input")) or self._turn.input.text)
         key = name
         while self._turn.journal.child(key).is_finished:  # a used key would replay its reply instead of running
@@ -212,15 +228,16 @@ class _SubgraphNode(MessageNode[Any, Any]):
 
     task: asyncio.Task[ChatMessage[Any]]
 
-    def __init__(self, name: str, rejected: set[str], agent_name: str | None) -> None:
+    def __init__(self, name: str, rejected: set[str], held: HeldAttempts, agent_name: str | None) -> None:
         super().__init__(name)
         self._rejected = rejected
+        self._held = held
         self._agent_name = agent_name
         self.reader: asyncio.Future[LangGraphStreamReader] = asyncio.Future()
         self.status: asyncio.Future[Progress] = asyncio.Future()
 
     async def process(self, turn: Turn) -> str:
-        self.reader.set_result(LangGraphStreamReader(turn, self._rejected, self._agent_name))
+        self.reader.set_result(LangGraphStreamReader(turn, self._rejected, self._held, self._agent_name))
         status = await asyncio.shield(self.status)
         if status == "waiting":
             raise Suspended
