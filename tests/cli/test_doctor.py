@@ -27,9 +27,13 @@ agents:
 """
 
 
+async def checks_of(kind, config, db=None):
+    return [result for result in await diagnose(load_manifest(config), db) if result.kind == kind]
+
+
 async def database_check(folder, db=None):
-    results = await diagnose(load_manifest(write_manifest(folder, "agents: {desk: {model: scripted}}")), db)
-    return next(result for result in results if result.kind == "database")
+    [result] = await checks_of("database", write_manifest(folder, "agents: {desk: {model: scripted}}"), db)
+    return result
 
 
 def test_a_healthy_manifest_passes_and_no_database_is_made(tmp_path):
@@ -78,6 +82,41 @@ def test_every_failure_is_reported_with_advice_and_without_secrets(tmp_path):
         assert (check["status"], words in check["detail"], bool(check["advice"])) == (status, True, status != "ok"), (
             check
         )
+
+
+async def test_code_that_cannot_be_imported_fails_at_its_line(tmp_path):
+    manifest = "agents: {desk: {model: scripted, tools: [doctors_shop.find]}}"
+    config = write_manifest(tmp_path, manifest, {"doctors_shop.py": "def find(): ...\nimport no_such_library"})
+    [code] = await checks_of("code", config, "memory")
+    assert code.status == "failed"
+    assert "doctors_shop.py:2:" in code.detail and "No module named 'no_such_library'" in code.detail
+
+
+@pytest.mark.parametrize(("settings", "status"), [("", "ok"), ("raise KeyError('URL')", "failed")])
+async def test_the_code_of_a_folder_of_agents_is_imported(tmp_path, settings, status):
+    (tmp_path / "desk").mkdir()
+    (tmp_path / "desk/agent.py").write_text("from . import config\ndef agent(prompt): return prompt", encoding="utf-8")
+    (tmp_path / "desk/config.py").write_text(settings, encoding="utf-8")
+    [code] = await checks_of("code", tmp_path, "memory")
+    assert (code.status, "config.py:1:" in code.detail) == (status, status == "failed"), code
+
+
+async def test_a_model_is_offered_a_tool_only_if_its_agent_has_tools(tmp_path):
+    """This model takes tools only over Responses."""
+    manifest = """
+    agents:
+      plain: {model: {identifier: "openai:gpt-6-luna", base_url: "${UPSTREAM_URL}"}}
+      desk: {model: {identifier: "openai:gpt-6-luna", base_url: "${UPSTREAM_URL}", seed: 1}, tools: [{type: plan}]}
+    """
+    plain, desk = await checks_of("model", write_manifest(tmp_path, manifest), "memory")
+    assert (plain.status, desk.status) == ("ok", "failed")
+    assert "api_type: responses" in desk.detail
+
+
+async def test_an_acp_agents_program_must_be_installed(tmp_path):
+    agents = {"here": {"type": "acp", "command": sys.executable}, "missing": {"type": "acp", "command": "./nothing"}}
+    results = await checks_of("program", write_manifest(tmp_path, json.dumps({"agents": agents})), "memory")
+    assert [(result.name, result.status) for result in results] == [("here", "ok"), ("missing", "failed")]
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,7 @@ def _storage_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
 
 
 def _import_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
-    for loc, import_path, owner in _import_paths(manifest, ()):
+    for loc, import_path, owner in import_paths(manifest):
         module = re.split(r"[.:]", import_path)[0]
         if module == "__main__" or not module.isidentifier():
             continue
@@ -228,7 +228,7 @@ def _import_problems(manifest: Manifest) -> Iterator[ManifestProblem]:
                 yield manifest.problem((*loc[:-1], "approval", index, "when"), message)
 
 
-def _import_paths(config: Config, loc: Loc) -> Iterator[tuple[Loc, str, Config]]:
+def import_paths(config: Config, loc: Loc = ()) -> Iterator[tuple[Loc, str, Config]]:
     """Each import path, with its location and the entry that holds it."""
     if not getattr(config, "enabled", True):
         return
@@ -238,7 +238,7 @@ def _import_paths(config: Config, loc: Loc) -> Iterator[tuple[Loc, str, Config]]
             if isinstance(part, CapabilityConfig) and _is_import_path(part.type):
                 yield place, part.type, part
             elif isinstance(part, Config):
-                yield from _import_paths(part, place)
+                yield from import_paths(part, place)
             elif isinstance(part, str) and (key in _IMPORT_KEYS or (holds_import_paths and key != "args")):
                 yield place, part, config
 

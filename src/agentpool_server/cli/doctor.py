@@ -15,9 +15,10 @@ from agentpool_server.cli.options import Config, Db, Json
 
 
 def doctor(config: Config, db: Db = None, as_json: Json = False) -> None:
-    """Check the models, MCP servers, database, knowledge bases and sandbox.
+    """Check your code, models, MCP servers, database, knowledge bases and sandbox.
 
-    It sends each model one short request, and starts each MCP server. It neither creates nor migrates the database.
+    It imports your code, sends each model one short request, and starts each MCP server. It neither creates nor
+    migrates the database.
     """
     from agentpool.doctor import diagnose
     from agentpool.manifest import load_manifest
