@@ -54,7 +54,9 @@ RUN = {
     "mcp-tools text 1": EXCHANGES + "an_apis_tool_words_a_mistake_as_shown",
     "middleware python 1": "middleware/test_manual.py::test_the_manuals_middleware_works",
     "observability json 1": REQUESTS + "a_log_line_has_the_fields_that_are_shown",
-    "observability text 1": EXCHANGES + "a_teams_trace_is_the_tree_that_is_shown",
+    "observability sh 1": REQUESTS + "a_run_is_counted_in_the_metrics",
+    "observability text 1": REQUESTS + "a_run_is_counted_in_the_metrics",
+    "observability text 2": EXCHANGES + "a_teams_trace_is_the_tree_that_is_shown",
     "openai sh 1": REQUESTS + "chat_completions_answers_and_asks",
     "openai text 1": REQUESTS + "chat_completions_answers_and_asks",
     "openai python 1": "protocols/openai/responses/test_manual.py::test_the_manuals_example_runs",
@@ -67,6 +69,7 @@ RUN = {
     "python python": "test_docs.py::test_the_python_examples_run",
     "python-agents python 1": FILES + "the_function_agent_asks_before_it_refunds",
     "README sh 1": COMMANDS + "the_demo_sets_itself_up_in_a_fresh_clone",  # its other line is this test run
+    "external-agents sh 1": REQUESTS + "the_demos_desk_is_served_as_a_remote_agent",
     "external-agents json 1": EXCHANGES + "an_a2a_agent_asks_for_an_approval_with_the_part_that_is_shown",
     **{
         f"rest {kind} 1": REQUESTS + "rest_gives_the_run_and_the_events_that_are_shown"

@@ -68,7 +68,9 @@ def provider(upstream):
 
 
 def call(daemon, path, headers=None, **body):
-    return httpx2.post(f"{daemon.url}/api/v1{path}", json=body, headers=headers, timeout=DEADLINE).json()
+    response = httpx2.post(f"{daemon.url}/api/v1{path}", json=body, headers=headers, timeout=DEADLINE)
+    assert response.is_success, f"{response.text}\n{daemon.log()}"
+    return response.json()
 
 
 def test_a_hangup_reloads_the_manifest(shop):

@@ -55,7 +55,7 @@ async def test_a_teams_trace_is_the_tree_that_is_shown(tmp_path):
         async with AgentPool(write_manifest(tmp_path, TEAM + tracing), db="memory") as pool:
             await pool["brief"].run(script(Call("find_order", order_id=7), Say("It has shipped.")))
     [root] = [span for span in receiver.spans if not span.parent_span_id]
-    assert_shows(examples("observability", "text")[0], "\n".join(drawn(receiver.spans, root)))
+    assert_shows(examples("observability", "text")[1], "\n".join(drawn(receiver.spans, root)))
 
 
 async def test_an_apis_tool_words_a_mistake_as_shown(tmp_path):

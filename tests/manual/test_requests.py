@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.manual.examples import assert_shows, examples, outline, sh
-from tests.support.daemon import AGENTPOOL, DEADLINE, child_env, demo_files, wait_until
+from tests.support.daemon import AGENTPOOL, DEADLINE, child_env, demo_files, wait_until, write_manifest
 from tests.support.programs import NODE, NODE_FOLDER, require
 from tests.test_docs import ROOT
 
@@ -38,7 +38,7 @@ def daemon(start_module_daemon, upstream):
     manifest["server"] = {"allow_private_urls": True, "roots": [".", str(NODE_FOLDER)]}
     return start_module_daemon(
         json.dumps(manifest),
-        *(f"--protocol={name}" for name in ("rest", "openai", "opencode", "acp")),
+        *(f"--protocol={name}" for name in ("rest", "openai", "opencode", "acp", "a2a")),
         "--log-format=json",
         files=demo_files(),
         env={"ALERT_URL": upstream.url, "AGENTPOOL_LOCAL_ADMIN": "0"},
@@ -86,6 +86,17 @@ def test_a_log_line_has_the_fields_that_are_shown(daemon, api):
     [shown] = map(json.loads, examples("observability", "json"))
     line = wait_until(lambda: next((line for line in daemon.log.splitlines() if run["run_id"] in line), None))
     assert (json.loads(line).keys(), json.loads(line)["message"]) == (shown.keys(), shown["message"])
+
+
+def test_a_run_is_counted_in_the_metrics(daemon, tmp_path):
+    """Other tests' runs are counted too."""
+    printed = sh(examples("observability", "sh")[0], tmp_path, daemon)
+    assert_shows(examples("observability", "text")[0].replace("1.0", "….0"), printed)
+
+
+def test_the_demos_desk_is_served_as_a_remote_agent(daemon, tmp_path):
+    write_manifest(tmp_path, examples("external-agents", "yaml")[0].replace("http://127.0.0.1:8000", daemon.url))
+    assert "is on its way" in sh(examples("external-agents", "sh")[0], tmp_path)
 
 
 def test_the_debugger_pauses_edits_continues_and_reruns(curl, daemon):
