@@ -45,7 +45,7 @@ BaseName = Annotated[str, validated_by(_check_name)]
 
 
 class EmbedderConfig(Config):
-    """A model that turns text into vectors. A string is short for `identifier`."""
+    """A model that turns text into vectors."""
 
     identifier: Annotated[str, validated_by(_check_identifier)] = Field(
         description="provider:model; local, for a small English model in this process; or local:MODEL of FastEmbed."

@@ -33,7 +33,7 @@ EventHandler = Literal["simple", "detailed"]
 
 
 class CelCondition(Config):
-    """Holds when a CEL expression is true. A condition written as text is one of these."""
+    """Holds when a CEL expression is true."""
 
     type: Literal["cel"] = Field(default="cel", description=_KIND)
     expression: Cel = Field(description="It sees input, output and steps.")

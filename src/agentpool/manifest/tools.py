@@ -212,7 +212,7 @@ class SearchConfig(GatedConfig, _ToolsetConfig):
 
 
 class SandboxConfig(Config):
-    """What a shell command may reach besides the session's folder. A single word is short for `mode`."""
+    """What a shell command may reach besides the session's folder."""
 
     mode: Literal["auto", "required", "off"] = Field(
         default="auto",
