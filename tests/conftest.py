@@ -10,7 +10,7 @@ import pytest
 from xdist.scheduler import LoadFileScheduling
 
 from agentpool.manifest import imports
-from tests.support.daemon import QUIET, Daemon, write_manifest
+from tests.support.daemon import FORKS, QUIET, Daemon, write_manifest
 from tests.support.postgres import Postgres
 from tests.support.programs import NODE_FOLDER, require, run_node
 from tests.support.upstream import Upstream
@@ -45,6 +45,10 @@ class _FilesAndFolders(LoadFileScheduling):
         return next((folder for folder in self.FOLDERS if nodeid.startswith(folder)), super()._split_scope(nodeid))
 
 
+def pytest_xdist_setupnodes():
+    FORKS.listen()  # one for all workers, which does its imports while they collect
+
+
 def pytest_xdist_make_scheduler(config, log):
     return None if config.option.soak else _FilesAndFolders(config, log)  # with --soak, one folder would take longest
 
@@ -60,6 +64,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out by --quick")
     config.addinivalue_line("markers", "soak: too costly for every run, and runs only with --soak")
     config.addinivalue_line("markers", "real_model: needs a real model, and runs only with --real-model")
+    if not (config.option.soak or config.option.real_model):  # those install packages and download models
+        # Each HTTP client would take 30 ms to load the system's certificate authorities. This folder holds none.
+        os.environ.pop("SSL_CERT_FILE", None)
+        os.environ["SSL_CERT_DIR"] = str(Path(__file__).parent)
 
 
 def pytest_collection_modifyitems(config, items):

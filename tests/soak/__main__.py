@@ -16,13 +16,7 @@ from tests.support.daemon import FORKS
 from tests.support.postgres import Postgres
 
 PROGRESS_INTERVAL = 20
-PRELOADED = (
-    "agentpool.runs.dbos_dispatcher",
-    "agentpool.runs.dbos_queue",
-    "genai_prices.data",
-    "openai.resources.chat",
-    "uvicorn.protocols.websockets.auto",
-)
+PRELOADED = ("agentpool.runs.dbos_dispatcher", "agentpool.runs.dbos_queue")
 """Imported once by the fork server, and not after each kill."""
 
 

@@ -38,7 +38,7 @@ from tests.support.fork_server import ForkServer
 AGENTPOOL = str(Path(sys.executable).with_name("agentpool"))
 DEADLINE = 90  # seconds: generous, because only a failing test waits that long
 
-_INHERITED = {"HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "SYSTEMROOT", "TMPDIR", "UPSTREAM_URL"}
+_INHERITED = {"HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "SSL_CERT_DIR", "SYSTEMROOT", "TMPDIR", "UPSTREAM_URL"}
 QUIET = {
     "DO_NOT_TRACK": "1",
     "FASTMCP_CHECK_FOR_UPDATES": "off",

@@ -12,16 +12,29 @@ import json
 import os
 import pkgutil
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-LIBRARIES = ("openai.resources", "pydantic_ai.models.openai", "pydantic_ai.models.anthropic", "uvloop")
+ADDRESS = "AGENTPOOL_TEST_FORK_SERVER"
+"""The variable that names a running server's socket, so that pytest's workers share one."""
+LIBRARIES = (
+    "anyio._backends._asyncio",
+    "genai_prices.data",
+    "openai.resources.chat",
+    "pydantic_ai.models.anthropic",
+    "pydantic_ai.models.openai",
+    "uvicorn.protocols.websockets.auto",
+    "uvloop",
+)
 LEFT_OUT = ("__main__", ".migrations.", ".python.", "dbos", ".postgres", "agentpool.evals", ".openapi.", "tracing")
 """Modules that run when imported, or that few commands use and that need an extra."""
 
@@ -33,7 +46,6 @@ class ForkServer:
         self._command = [sys.executable, "-P", __file__, program]
         self._env = env
         self._lock = threading.Lock()
-        self._socket = None
 
     def preload(self, *modules):
         """Import these too. It has no effect after the first command."""
@@ -43,19 +55,26 @@ class ForkServer:
         """The three streams are file descriptors, which stay the caller's to close."""
         request = json.dumps({"args": args, "env": env, "cwd": os.fspath(cwd or os.curdir)})
         status, reported = os.pipe()
-        with self._lock:
-            socket.send_fds(self._connection(), [request.encode()], [stdin, stdout, stderr, reported])
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+            connection.connect(self.listen())
+            socket.send_fds(connection, [request.encode()], [stdin, stdout, stderr, reported])
         os.close(reported)
         return ForkedProcess(args, status)
 
-    def _connection(self):
-        if self._socket is None:
-            self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            with theirs:
-                server = subprocess.Popen(self._command, stdin=theirs, stdout=subprocess.DEVNULL, env=self._env)
-            atexit.register(server.wait)
-            atexit.register(self._socket.close)
-        return self._socket
+    def listen(self):
+        """Start the server unless one runs, and return its address. Requests queue there until it is ready."""
+        with self._lock:
+            if ADDRESS not in os.environ:
+                folder = tempfile.mkdtemp(prefix="agentpool-forks-")
+                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+                    requests.bind(f"{folder}/socket")
+                    env = {**self._env, "REQUESTS": str(requests.fileno())}
+                    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "pass_fds": [requests.fileno()]}
+                    server = subprocess.Popen(self._command, env=env, **streams)
+                    os.environ[ADDRESS] = requests.getsockname()
+                atexit.register(shutil.rmtree, folder)
+                atexit.register(server.communicate)  # closes its input, which ends it
+            return os.environ[ADDRESS]
 
 
 class ForkedProcess:
@@ -146,10 +165,25 @@ def _import_everything():
                 importlib.import_module(module.name)
     for library in (*LIBRARIES, *sys.argv[2:]):
         importlib.import_module(library)
-    # The first manifest builds the validators.
-    importlib.import_module("agentpool.manifest").parse_manifest({"agents": {"a": {"model": "scripted"}}}, Path.cwd())
+    _fill_caches()
     gc.freeze()
     gc.enable()
+
+
+def _fill_caches():
+    """Build the validators and the command line's parser, which each fork would otherwise build."""
+    import typer
+
+    from agentpool.manifest import parse_manifest
+    from agentpool.store import schema
+    from agentpool_server.cli import app
+
+    parse_manifest({"agents": {"a": {"model": "scripted"}}}, Path.cwd())
+    for table in schema.metadata.tables.values():
+        for column in table.columns:
+            getattr(column.type, "_adapter", None)
+    typer.main.get_command = cache(typer.main.get_command)
+    typer.main.get_command(app)
 
 
 def _fork_for_requests():
@@ -165,9 +199,9 @@ def _fork_for_requests():
                 os.close(report)
 
     signal.signal(signal.SIGCHLD, report_exits)
-    with socket.socket(fileno=os.dup(0)) as tests:
-        while (received := socket.recv_fds(tests, 2**20, 4))[0]:
-            request, (*streams, report), *_ = received
+    with socket.socket(fileno=int(os.environ["REQUESTS"])) as requests:
+        while sys.stdin not in select.select([requests, sys.stdin], [], [])[0]:
+            request, (*streams, report), *_ = socket.recv_fds(requests, 2**20, 4)
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
             pid = os.fork()
             if pid == 0:
@@ -211,7 +245,7 @@ def main():
             sys.stderr.flush()
             os._exit(status[0])
 
-    _import_everything()
+    importlib.import_module("agentpool_server.cli.process").call_on_large_stack(_import_everything)
     _become(sys.argv[1], **_fork_for_requests())
     try:
         importlib.import_module("agentpool_server.cli").main()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -71,6 +71,12 @@ class TextColumn(TypeDecorator[str]):
         return None if value is None else well_formed(value).replace("\0", "\ufffd")
 
 
+@cache
+def _adapter_for(shape: Any) -> TypeAdapter[Any]:
+    """Built once, although SQLAlchemy copies a column's type for each connection's engine."""
+    return TypeAdapter(shape)
+
+
 class JsonColumn(TypeDecorator[Any]):
     """A value of the given Python type, as JSON text."""
 
@@ -81,9 +87,9 @@ class JsonColumn(TypeDecorator[Any]):
         super().__init__()
         self.shape = shape
 
-    @cached_property
+    @property
     def _adapter(self) -> TypeAdapter[Any]:
-        return TypeAdapter(self.shape)
+        return _adapter_for(self.shape)
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
         if value is None:
