@@ -10,11 +10,12 @@ from tests.support.daemon import free_port, run_cli, wait_until
 from tests.support.upstream import Call, Calls, Say, script
 
 
-def test_stdout_holds_the_answer_and_nothing_else(config):
+def test_stdout_holds_the_answer_and_nothing_else(config, upstream):
     prompt = script(Calls(Call("noisy"), text="One moment."), Say("[bold]{result}[/bold]"))
-    done = run_cli("run", config, "desk", "-", input=prompt)
+    done = run_cli("run", config, "desk", "-", input=f"\N{BYTE ORDER MARK}{prompt}")  # as Notepad may save it
     assert (done.returncode, done.stdout) == (0, "[bold]made some noise[/bold]\n")
     assert "[noisy] success" in done.stderr and "noise from a tool" in done.stderr
+    assert upstream.requests_for(prompt)[0].messages[-1]["content"] == prompt
 
 
 def test_an_answer_that_was_cut_off_is_a_failure(config):

@@ -10,7 +10,7 @@ from acp._transport import memory_transport_pair
 from agentpool import AgentPool
 from agentpool.messages import Message, ToolResult
 from agentpool_server.app import assemble, create_protocol_routes
-from agentpool_server.cli import console, database, loading
+from agentpool_server.cli import console, history, loading
 from agentpool_server.protocols.acp.handler import AcpHandler
 from agentpool_server.protocols.opencode.feed import OpenCodeConverter
 from tests.protocols.opencode.client import Client, text_of, without_clocks
@@ -67,7 +67,7 @@ def show(pool, monkeypatch):
 
         monkeypatch.setattr(loading, "in_store", in_store)
         monkeypatch.setattr(console, "_RESULTS", printed)
-        await asyncio.to_thread(database.show, pool.manifest.path, session)
+        await asyncio.to_thread(history.show_session, pool.manifest.path, session)
         return printed.buffer.getvalue().decode()
 
     return show

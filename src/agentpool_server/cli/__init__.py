@@ -14,12 +14,12 @@ from agentpool_server.cli import (
     database,
     doctor,
     evals,
+    history,
     init,
     knowledge,
     manifests,
     process,
     run,
-    runs,
     serve,
     usage,
 )
@@ -53,10 +53,10 @@ for command in (
 app.add_typer(run.approvals_app, name="approvals")
 app.add_typer(database.db_app, name="db")
 app.command("eval")(evals.evaluate)
-app.add_typer(database.feedback_app, name="feedback")
+app.add_typer(history.feedback_app, name="feedback")
 app.add_typer(knowledge.knowledge_app, name="knowledge")
-app.add_typer(runs.runs_app, name="runs")
-app.add_typer(database.sessions_app, name="sessions")
+app.add_typer(history.runs_app, name="runs")
+app.add_typer(history.sessions_app, name="sessions")
 app.add_typer(accounts.keys_app, name="keys")
 app.add_typer(accounts.users_app, name="users")
 

@@ -53,7 +53,6 @@ def create_key(
     as_json: Json = False,
 ) -> None:
     """Make a key and print it. It cannot be shown again."""
-    from agentpool import messages
     from agentpool.accounts.keys import KeyRequest, KeyService
     from agentpool.store import stored_agents
 
@@ -80,7 +79,7 @@ def create_key(
 
     issued = loading.in_store(manifest, db, create, create=True)
     if as_json:
-        console.print_json(messages.as_json(issued))
+        console.print_json(issued)
     else:
         console.print_result(issued.key)
         console.print_note(f"Made {issued.id} for {issued.user} in {issued.workspace}. It cannot be shown again.")

@@ -27,39 +27,34 @@ def print_note(text: str = "", end: str = "\n") -> None:
 
 
 def print_json(data: object) -> None:
-    print_result(json.dumps(data, indent=2))
+    """Print any value, such as a record of the pool, as JSON."""
+    from agentpool.messages import as_json
+
+    print_result(json.dumps(as_json(data), indent=2))
 
 
 def print_records(
     records: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool, as_csv: bool = False, empty: str
 ) -> None:
     """Print records whole as JSON, or these columns of them as CSV or as a table. `empty` replaces an empty table."""
-    from agentpool import messages
-
     if as_json and as_csv:
         raise InvalidRequest("Give --json or --csv, not both.")
     if as_json:
-        print_json(messages.as_json(records))
+        print_json(records)
     elif as_csv:
         print_result(csv_heading(columns) + csv_rows(columns, records), end="")
-    elif not records:
+    else:
+        print_record_table([{name: record[name] for name in columns} for record in records], empty=empty)
+
+
+def print_record_table(records: Sequence[Mapping[str, Any]], *, empty: str, with_heading: bool = True) -> None:
+    """Print a column for each key of the records. That of `workspace` is left out if all are `default`."""
+    if not records:
         print_note(empty)
-    else:
-        shown = [name for name in columns if name != "workspace" or any(r[name] != "default" for r in records)]
-        heading = [name.replace("_", " ").upper() for name in shown]
-        print_table(heading, *([_table_cell(record[name]) for name in shown] for record in records))
-
-
-def local_time(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
-
-
-def print_workspace_table(heading: tuple[str, ...] | None, rows: list[tuple[str, tuple[str, ...]]]) -> None:
-    """Print rows that each come with a workspace. Its column is left out if all are `default`."""
-    if all(workspace == "default" for workspace, _ in rows):
-        print_table(*([heading] if heading else []), *(row for _, row in rows))
-    else:
-        print_table(*([("WORKSPACE", *heading)] if heading else []), *((workspace, *row) for workspace, row in rows))
+        return
+    shown = [name for name in records[0] if name != "workspace" or any(r[name] != "default" for r in records)]
+    heading = [[name.replace("_", " ").upper() for name in shown]] if with_heading else []
+    print_table(*heading, *([_table_cell(record[name]) for name in shown] for record in records))
 
 
 def print_table(*rows: Sequence[str]) -> None:
@@ -92,7 +87,7 @@ def _table_cell(value: object) -> str:
         case float():
             return plain_number(value)
         case datetime():
-            return local_time(value)
+            return f"{value.astimezone():%Y-%m-%d %H:%M}"
         case tuple() | list():
             return ",".join(map(_table_cell, cast("Sequence[object]", value))) or "-"
         case dict():

@@ -37,7 +37,6 @@ def index(
 
     Without BASE, this also deletes the index of each base that the manifest no longer has.
     """
-    from agentpool import messages
 
     async def index_all(bases: KnowledgeBases, process_id: str) -> list[KnowledgeBaseState]:
         for name in () if base else await bases.remove_unnamed():
@@ -46,7 +45,7 @@ def index(
 
     states = _with_bases(config, db, index_all)
     if as_json:
-        console.print_json(messages.as_json(states))
+        console.print_json(states)
     elif not states:
         console.print_note("The manifest has no `knowledge`.")
     for state in () if as_json else states:
@@ -66,7 +65,6 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Show the passages that an agent would find. What has changed is indexed first."""
-    from agentpool import messages
 
     async def index_and_search(bases: KnowledgeBases, process_id: str) -> SearchResults:
         await _index(bases, base, process_id)
@@ -74,7 +72,7 @@ def search(
 
     passages = _with_bases(config, db, index_and_search).passages
     if as_json:
-        console.print_json(messages.as_json(passages))
+        console.print_json(passages)
     elif passages:
         console.print_result("\n\n".join(f"{p.citation} (score {p.score:.2f})\n{p.text}" for p in passages))
     else:

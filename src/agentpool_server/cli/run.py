@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentpool.errors import Unavailable
+from agentpool.decoding import decode_text
+from agentpool.errors import InvalidRequest, Unavailable
 from agentpool_server.cli import console, loading
 from agentpool_server.cli.options import Config, Db, Json, ListByDefault, Name, Session, Workspace
 
@@ -41,7 +42,7 @@ def run(
     """Ask once, and print the answer."""
     streams = sys.stdout.isatty() and not as_json  # a pipe gets the final answer and nothing else
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode(sys.stdin.encoding, "replace")
+        prompt = _read_stdin()
 
     async def ask(pool: AgentPool) -> bool:
         from agentpool_server.cli.terminal import LineReader, TerminalClient
@@ -52,7 +53,7 @@ def run(
         started = await terminal.submit(pool.nodes_for(terminal.caller)[name].name, prompt, session)
         stop = await terminal.follow(started)
         if as_json:
-            console.print_json(_run_as_json(await pool.service.runs.get(terminal.caller, started.id)))
+            console.print_json(_run_record(await pool.service.runs.get(terminal.caller, started.id)))
         is_answered = terminal.report(stop, with_answer=not as_json)
         if save_to and stop.type == "run_completed":
             _save_files((await pool.service.files.with_data(stop.reply)).files, save_to)
@@ -84,7 +85,6 @@ def chat(
 @approvals_app.command("list")
 def list_approvals(config: Config, workspace: Workspace = None, db: Db = None, as_json: Json = False) -> None:
     """List the open approvals, the oldest first (the default)."""
-    from agentpool import messages
     from agentpool_server.shared.text_approvals import describe_interrupt
 
     approvals = sorted(
@@ -94,14 +94,13 @@ def list_approvals(config: Config, workspace: Workspace = None, db: Db = None, a
         shown = ("id", "run_id", "session_id", "node", "tool", "arguments", "created_at", "expires_at")
         shown += ("requested_by", "reason", "approver_role")
         items = [{**{key: getattr(a, key) for key in shown}, "workspace": name} for name, a in approvals]
-        console.print_json(messages.as_json(items))
-    elif not approvals:
-        console.print_note("No approval is open.")
+        console.print_json(items)
     else:
         rows = [
-            (name, (console.local_time(a.created_at), a.session_id, describe_interrupt(a))) for name, a in approvals
+            {"workspace": name, "asked": a.created_at, "session": a.session_id, "call": describe_interrupt(a)}
+            for name, a in approvals
         ]
-        console.print_workspace_table(None, [*rows])
+        console.print_record_table(rows, empty="No approval is open.", with_heading=False)
 
 
 @approvals_app.command()
@@ -154,24 +153,28 @@ def _save_files(files: Sequence[File], folder: Path) -> None:
         raise Unavailable(f"The files cannot be saved in {folder}: {error.strerror}.") from error
 
 
-def _run_as_json(run: Run) -> object:
-    from agentpool.messages import as_json
-
+def _run_record(run: Run) -> dict[str, object]:
     approvals = (asked for asked in run.interrupts if asked.kind == "approval")
-    return as_json(
-        {
-            "run_id": run.id,
-            "session_id": run.session_id,
-            "agent": run.node,
-            "status": run.status,
-            "output": run.reply and run.reply.content,
-            "files": run.reply.files if run.reply else (),
-            "stop_reason": run.reply and run.reply.stop_reason,
-            "usage": run.usage,
-            "error": run.error,
-            "approvals": [{"id": a.id, "tool": a.tool, "arguments": a.arguments} for a in approvals],
-        }
-    )
+    return {
+        "run_id": run.id,
+        "session_id": run.session_id,
+        "agent": run.node,
+        "status": run.status,
+        "output": run.reply and run.reply.content,
+        "files": run.reply.files if run.reply else (),
+        "stop_reason": run.reply and run.reply.stop_reason,
+        "usage": run.usage,
+        "error": run.error,
+        "approvals": [{"id": a.id, "tool": a.tool, "arguments": a.arguments} for a in approvals],
+    }
+
+
+def _read_stdin() -> str:
+    if (decoded := decode_text(sys.stdin.buffer.read())) is None:
+        raise InvalidRequest("The prompt on stdin is not text.")
+    if decoded.guessed_encoding:
+        console.print_note(f"Warning: the prompt was read as {decoded.guessed_encoding}, which is a guess.")
+    return decoded.text
 
 
 async def _open_approvals(database: Database, caller: Caller) -> list[Interrupt]:

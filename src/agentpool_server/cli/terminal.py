@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from io import FileIO
 from pathlib import Path
@@ -40,9 +40,10 @@ from agentpool.nodes.node import AnyNode
 from agentpool.pool import AgentPool
 from agentpool.records import Cursor, Run
 from agentpool.requests import RunRequest
+from agentpool.service import Runner
 from agentpool.store import sessions
 from agentpool_server.cli import console, process
-from agentpool_server.shared.consumers import ConsumerShutdown, ProtocolEventConsumerMixin, RunFollower
+from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.sessions import find_session, node_for
 from agentpool_server.shared.text_approvals import (
     GO_ON,
@@ -137,7 +138,7 @@ class TerminalClient:
                 stop, self.cursor = RunWaiting(run.session_id, run.id, run.interrupts, run.usage), run.cursor
             else:
                 stop = await next_stop()
-            while isinstance(stop, RunWaiting) and await self._resolve_wait(run, stop):
+            while isinstance(stop, RunWaiting) and await self._get_answer(run, stop):
                 stop = await next_stop()
         return stop
 
@@ -191,17 +192,14 @@ class TerminalClient:
                 console.print_note(f"Error: {error}")
             await self._keyboard.ask("")
 
-    async def _resolve_wait(self, run: Run, wait: RunWaiting) -> bool:
-        own = next((interrupt for interrupt in wait.interrupts if interrupt.is_for(self.caller)), None)
-        return own is not None and await self._resolve_interrupt(run, own, self.cursor)
-
-    async def _resolve_interrupt(self, run: Run, interrupt: Interrupt, cursor: Cursor) -> bool:
-        """Prompt until this user or another client answers. Returns False if stdin cannot give an answer."""
-        if self._keyboard is None:
+    async def _get_answer(self, run: Run, wait: RunWaiting) -> bool:
+        """Ask about the user's first interrupt until they or another client answer. False if stdin cannot answer."""
+        interrupt = next((interrupt for interrupt in wait.interrupts if interrupt.is_for(self.caller)), None)
+        if interrupt is None or self._keyboard is None:
             return False
         if (await self._runner.interrupt(self.caller, interrupt.id)).status != "open":
             return True
-        next_event = await _FirstEventConsumer(self._runner).start_event_consumer(run.session_id, run=run, after=cursor)
+        next_event = _watch_for_event(self._runner, run, self.cursor)
         asking = asyncio.create_task(_ask_user(self._keyboard, interrupt))
         try:
             await asyncio.wait([asking, next_event], return_when=asyncio.FIRST_COMPLETED)
@@ -220,7 +218,7 @@ class TerminalClient:
             console.print_note(str(error))
         except InvalidRequest as error:  # the edited arguments do not fit the tool
             console.print_note(str(error))
-            return await self._resolve_interrupt(run, interrupt, cursor)
+            return await self._get_answer(run, wait)
         return True
 
     @contextmanager
@@ -340,8 +338,8 @@ class ChatLoop:
         is_answered = self._terminal.report(stop)
         if isinstance(stop, RunWaiting) and are_for_others(stop.interrupts, self._terminal.caller):
             console.print_note(GO_ON)
-            cursor, consumer = self._terminal.cursor, _FirstEventConsumer(self._service.runs)
-            self._waiting[await consumer.start_event_consumer(run.session_id, run=run, after=cursor)] = run, cursor
+            cursor = self._terminal.cursor
+            self._waiting[_watch_for_event(self._service.runs, run, cursor)] = run, cursor
             return
         self._all_answered &= is_answered
         if isinstance(stop, RunWaiting):  # stdin ended while a question was open
@@ -499,8 +497,11 @@ async def _ask_reason(keyboard: LineReader) -> str | None:
         return None
 
 
-class _FirstEventConsumer(ProtocolEventConsumerMixin):
-    """A consumer that stops at the first event."""
+def _watch_for_event(runner: Runner, run: Run, after: Cursor) -> asyncio.Task[None]:
+    """A task that ends at the run's next event."""
 
-    async def _handle_event(self, session_id: str, event: Event, cursor: Cursor) -> None:
-        raise ConsumerShutdown
+    async def watch() -> None:
+        async with aclosing(runner.follow(run, after)) as batches:
+            await anext(batches, None)
+
+    return asyncio.create_task(watch())

@@ -1,4 +1,4 @@
-"""The routes for API keys, the audit log, and the export and erasure of a user's data."""
+"""The routes for API keys, the audit log, a user's data, and the caller's accounts at MCP servers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from agentpool.errors import Conflict, InvalidRequest
 from agentpool.records import Page
-from agentpool.service import ApiKey, AuditEntry, AuditQuery, ExportBatch, KeyRequest
+from agentpool.service import ApiKey, AuditEntry, AuditQuery, ConnectedAccount, ExportBatch, KeyRequest
 from agentpool_server.rest_api.operations import (
     CsvOption,
     Moment,
@@ -128,6 +128,16 @@ async def erase_user(call: RestCall, user: str) -> None:
     Only an admin may. The ledger and the audit log keep their rows, without the user's text.
     """
     await call.service.users.erase(call.caller, user)
+
+
+async def list_connected_accounts(call: RestCall, query: Paging) -> Page[ConnectedAccount]:
+    """List the MCP servers that you have signed in to, the newest first."""
+    return await call.service.connected_accounts.recent(call.caller, after=query.after, limit=query.limit)
+
+
+async def disconnect_account(call: RestCall, account_id: str) -> None:
+    """Delete your tokens for an MCP server, and ask their issuer to revoke them."""
+    await call.service.connected_accounts.disconnect(call.caller, account_id)
 
 
 async def export_as_json(batches: AsyncIterator[ExportBatch]) -> AsyncIterator[bytes]:

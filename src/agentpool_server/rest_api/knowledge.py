@@ -1,4 +1,7 @@
-"""The routes for knowledge bases. A caller sees the bases of the agents that they may use."""
+"""The routes for knowledge bases, and for what agents remember about the caller.
+
+A caller sees the bases of the agents that they may use.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from pydantic import Field
 
 from agentpool.messages import Passage
 from agentpool.records import Page
-from agentpool.service import MAX_QUESTION_LENGTH, KnowledgeBaseState, KnowledgeFile
+from agentpool.service import MAX_QUESTION_LENGTH, KnowledgeBaseState, KnowledgeFile, UserMemory
 from agentpool_server.rest_api.operations import Paging, RestCall, RestQuery
 
 
@@ -45,3 +48,13 @@ async def list_knowledge_files(call: RestCall, name: str, query: Paging) -> Page
 async def search_knowledge_base(call: RestCall, name: str, query: KnowledgeQuery) -> FoundPassages:
     """Search a knowledge base. The best passage comes first."""
     return FoundPassages(*await call.service.knowledge.search(call.caller, name, query.q, query.limit))
+
+
+async def list_memories(call: RestCall, query: Paging) -> Page[UserMemory]:
+    """List what agents remember about you, the newest first."""
+    return await call.service.memories.recent(call.caller, after=query.after, limit=query.limit)
+
+
+async def delete_memory(call: RestCall, memory_id: str) -> None:
+    """Delete one of your memories."""
+    await call.service.memories.delete(call.caller, memory_id)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from http import HTTPStatus
+from types import NoneType
 from typing import Annotated, Any, ClassVar, Literal, cast, get_type_hints
 from urllib.parse import quote, unquote
 
@@ -119,16 +120,17 @@ class RestOperation:
     """An entry of the route table. The handler's signature and docstring declare its input and documentation.
 
     After the `RestCall`, the handler takes the path's parameters in order, and then any of `body`, `query` and
-    `headers`, each annotated with its model. It returns a `Response`, or the value for the first of `replies`.
+    `headers`, each annotated with its model. It returns the body to send with `status`, or None for 204. A handler that
+    may return a `Response` has its replies declared in `responses`.
     """
 
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
-    replies: Mapping[int, Any]
-    """The type of the body for each status: a dataclass, `EventStream`, `JsonLines` or None."""
     conflict: str | None = None
     """The meaning of a 409, if the operation can give one."""
+    status: int = 200
+    responses: Mapping[int, Any] | None = None
     asks_model: bool = False
     """Whether a model's failure becomes an HTTP error, instead of being reported in a run."""
     is_open: ClassVar[bool] = False
@@ -138,6 +140,12 @@ class RestOperation:
     def models(self) -> dict[str, type[BaseModel]]:
         hints = get_type_hints(self.handler)
         return {part: hints[part] for part in ("body", "query", "headers") if part in hints}
+
+    @cached_property
+    def replies(self) -> Mapping[int, Any]:
+        """The type of the body for each status: a dataclass, `EventStream`, `JsonLines` or None."""
+        returned = get_type_hints(self.handler)["return"]
+        return self.responses or ({204: None} if returned is NoneType else {self.status: returned})
 
     async def handle(self, service: PoolService, request: Request) -> Response:
         parts = {part: await _read_part(request, part, model) for part, model in self.models.items()}
