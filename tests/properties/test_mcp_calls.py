@@ -10,7 +10,8 @@ from mcp_types import CallToolRequestParams, ClientCapabilities, InputRequiredRe
 
 from agentpool import events as ev
 from agentpool_server.protocols.mcp import call as client
-from agentpool_server.protocols.mcp.call import McpClient, McpToolCall, tool_for
+from agentpool_server.protocols.mcp.call import McpClient, McpToolCall
+from agentpool_server.protocols.mcp.primitives import tool_for
 from tests.properties.logs import ROOT, RUN, said
 from tests.properties.streams import ending_of, for_any_log
 from tests.support.daemon import DEADLINE

@@ -25,6 +25,9 @@ INVALID_REQUEST = -32600
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 
+
+CHUNK_SIZE = 2**18
+
 _LEADING_ID = re.compile(rb'\s*\{[^{]*?"id"\s*:\s*(?:(0|-?[1-9]\d{0,18})|"([\w.:-]*)")\s*,')
 
 
@@ -53,9 +56,6 @@ def peek_request_id(data: bytes) -> RequestId:
     if not (found := _LEADING_ID.match(data[:200])):
         return None
     return int(found[1]) if found[1] else found[2].decode()
-
-
-CHUNK_SIZE = 2**18
 
 
 class StandardStreams(NamedTuple):

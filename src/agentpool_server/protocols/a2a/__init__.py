@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from agentpool.cancellation import in_background
 from agentpool.errors import NotFound, Unavailable
 from agentpool.service import OutboxMessage, PoolService, PushAddress, WebhookRequest
 from agentpool_server.protocols.a2a.push_notes import POSITION_NOTE, TAKEOVER_INTERVAL
@@ -70,12 +71,8 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
     async def lifespan() -> AsyncGenerator[None]:
         async with endpoint.lifespan():
             service.outbox.register(PushAddress, build_push_request)
-            watcher = asyncio.create_task(_load_for_subscriptions(service, endpoint))
-            try:
+            async with in_background(_load_for_subscriptions(service, endpoint)):
                 yield
-            finally:
-                watcher.cancel()
-                await asyncio.wait([watcher])
 
     return ProtocolRoutes(
         prefixes=(PREFIX,),

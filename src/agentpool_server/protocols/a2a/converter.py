@@ -23,7 +23,6 @@ from sse_starlette.event import ensure_bytes  # pyright: ignore[reportUnknownVar
 
 from agentpool import events as ev
 from agentpool.a2a_parts import data_part, file_part
-from agentpool.events import Ending, Event, RunWaiting
 from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import File, Reply, now
@@ -53,6 +52,14 @@ TASK_STATES: dict[RunStatus, TaskState] = {
     "failed": TaskState.TASK_STATE_FAILED,
     "cancelled": TaskState.TASK_STATE_CANCELED,
 }
+KEEP_ALIVE_INTERVAL = 2
+"""In seconds. The Python SDK's client gives up after 5 seconds of silence."""
+CATCH_UP_TIMEOUT = 1
+"""Seconds that the first snapshot waits for the run's log. What it then lacks follows as updates."""
+
+_PLACEHOLDER = secrets.token_hex(16)
+"""An update with this text is not sent, and becomes the template."""
+_ENCODED_PLACEHOLDER = encode_json(_PLACEHOLDER)
 
 
 def to_task(run: Run, caller: Caller, status: TaskStatus | None = None, answer: Part | None = None) -> Task:
@@ -67,7 +74,7 @@ def to_task(run: Run, caller: Caller, status: TaskStatus | None = None, answer: 
 
 
 def prompt_history(run: Run) -> list[wire.Message]:
-    """The history that the run alone tells: the text of its first message, if that has any."""
+    """A task's history without reading the transcript: the text of the run's first message, if that has any."""
     message_id = run.metadata.get("a2a_message_id") or run.id
     return [user_message(run, message_id, [Part(text=run.prompt)])] if run.prompt else []
 
@@ -269,16 +276,6 @@ def _message(run: Run, message_id: str, role: wire.Role, parts: Sequence[Part]) 
     return wire.Message(message_id=message_id, task_id=run.id, context_id=context_id_of(run), role=role, parts=parts)
 
 
-KEEP_ALIVE_INTERVAL = 2
-"""In seconds. The Python SDK's client gives up after 5 seconds of silence."""
-CATCH_UP_TIMEOUT = 1
-"""Seconds that the first snapshot waits for the run's log. What it then lacks follows as updates."""
-
-_PLACEHOLDER = secrets.token_hex(16)
-"""An update with this text is not sent, and becomes the template."""
-_ENCODED_PLACEHOLDER = encode_json(_PLACEHOLDER)
-
-
 class A2aFrameWriter(StreamedResponse):
     """Sends the SDK's event stream, with keep-alives, and lets text updates bypass the SDK."""
 
@@ -361,7 +358,7 @@ class TaskStream(RunFollower):
         finally:
             following.cancel()
 
-    def _convert(self, event: Event, cursor: Cursor) -> None:
+    def _convert(self, event: ev.Event, cursor: Cursor) -> None:
         self._converter.convert(event, cursor)
         self._position = cursor.position
 
@@ -369,7 +366,7 @@ class TaskStream(RunFollower):
         if self._position >= self.run.position:
             self._changed.set()
 
-    def _on_stopped(self, following: asyncio.Task[Ending | RunWaiting]) -> None:
+    def _on_stopped(self, following: asyncio.Task[ev.Ending | ev.RunWaiting]) -> None:
         if not following.cancelled():
             following.exception()  # marks it as retrieved, in case the client has left
         self._changed.set()

@@ -153,10 +153,10 @@ class AcpConverter:
         self.run_id: str | None = None
         """The run that the open calls and the members belong to."""
         self._paused: dict[str | None, tuple[dict[str, EditorToolCall], dict[str, _MemberCall]]] = {}
-        """The open calls and the members of the runs that later runs have passed."""
+        """By run id, the open calls and the members of the runs that wait while a later run is shown."""
 
     def switch_to(self, run_id: str | None) -> None:
-        """Convert this run's events from now on. What another run has open stays open until that run is back."""
+        """Convert this run's events from now on. Another run's calls stay open until that run resumes."""
         if run_id != self.run_id:
             if self._open_calls or self._members:
                 self._paused[self.run_id] = self._open_calls, self._members
@@ -164,10 +164,7 @@ class AcpConverter:
             self.run_id = run_id
 
     def replay(self, history: SessionHistory, unfinished: Collection[str]) -> Iterator[SessionUpdate]:
-        """Convert a stored transcript.
-
-        Messages of `unfinished` runs are remembered, so their events are skipped later.
-        """
+        """Convert a stored transcript. Messages of `unfinished` runs are remembered, to skip their events later."""
         last_of_run = {message.run_id: message for message in history.messages}
         for run_id, group in groupby(history.messages, lambda message: message.run_id):
             messages = list(group)

@@ -46,7 +46,13 @@ from agentpool_server.shared.sessions import node_for, steer_first
 from agentpool_server.shared.text_approvals import GO_ON, are_for_others, read_reply, who_is_asked
 
 SteeringOutcome = Literal["injected", "startedNewTurn", "promptRequired"]
+_ConfigOption = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 
+OWN_MODEL = "(default)"
+COMMANDS_DELAY = 0.05
+"""Seconds between the response that opens a session and its list of commands. Zed drops an earlier list."""
+
+_NOTE_KIND = "acp"
 _STOP_REASONS: dict[StopReason, Literal["max_tokens", "refusal"]] = {"max_tokens": "max_tokens", "refusal": "refusal"}
 
 
@@ -71,7 +77,7 @@ class AcpTurn:
         self.is_own = is_own
         """Whether this editor started the run, rather than another client."""
         self.waits_for_others = False
-        """Whether the run waits only for answers that the user may not give. Its prompt has ended, and others pass."""
+        """Whether the run waits only for answers that the user may not give. Later turns are then shown first."""
         self.output = OutputTurn(context.output_lock)
         self._context = context
         self._cancelled = False
@@ -80,6 +86,7 @@ class AcpTurn:
         self._text_question: Interrupt | None = None
         """The question that was asked as text, which the next prompt answers."""
         self._paused = asyncio.Future[RunWaiting]()
+        """Done once a wait has ended the prompt request."""
         self.prompt_open = is_own
         """Whether a request is open that reports the run's failure."""
         self.task = asyncio.create_task(self._follow(after))
@@ -150,8 +157,8 @@ class AcpTurn:
         await self._context.writer.send_event(event)
         if isinstance(event, RunWaiting) and not self._cancelled:
             await self._present_interrupts(event)
-        elif isinstance(event, InterruptClosed) and self.output.has_yielded.done():  # a later run may come first
-            self.output.give_up()
+        elif isinstance(event, InterruptClosed) and self.output.has_yielded.done():
+            self.output.give_up()  # a later run may have to end before this one resumes
 
     async def _present_interrupts(self, waiting: RunWaiting) -> None:
         context, writer = self._context, self._context.writer
@@ -203,16 +210,6 @@ class AcpTurn:
         await context.runner.answer(
             context.caller, {interrupt.id: answer}, toolsets=context.toolsets, environment=context.environment
         )
-
-
-OWN_MODEL = "(default)"
-COMMANDS_DELAY = 0.05
-"""Seconds between the response that opens a session and its list of commands. Zed drops an earlier list."""
-
-
-_NOTE_KIND = "acp"
-
-_ConfigOption = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBoolean
 
 
 @dataclass(frozen=True, slots=True)
@@ -306,7 +303,8 @@ class AcpSession:
         self._context = AcpTurnContext(service.runs, caller, writer, EditorEnvironment(writer), self._send_usage)
         self._servers = McpServers(cwd)
         self._turns: dict[str, AcpTurn] = {}
-        self._ahead: asyncio.Future[Any] | None = None
+        self._previous_output: asyncio.Future[Any] | None = None
+        """What the next turn waits for before it sends anything: the previous turn, or the opening's response."""
         self._command_tasks: set[asyncio.Task[None]] = set()
         self._settings: AcpSessionSettings | None = None
         self._title: str | None = None
@@ -352,7 +350,7 @@ class AcpSession:
             if replay:
                 await self._send_usage()
             if not self._turns:
-                self._ahead = asyncio.current_task()
+                self._previous_output = asyncio.current_task()
             for run in unfinished:
                 if run.id not in known:
                     self._follow(run, is_own=False)
@@ -404,7 +402,7 @@ class AcpSession:
             await asyncio.wait([turn.task for turn in turns])
 
     def _active_turns(self) -> list[AcpTurn]:
-        """In order, without those that wait for someone else."""
+        """The turns in their order, without those that wait for someone else."""
         return [turn for turn in self._turns.values() if not turn.waits_for_others]
 
     async def _replay(self, unfinished: set[str]) -> None:
@@ -473,9 +471,9 @@ class AcpSession:
             await self._writer.send([agent_text(f"{text}\n\n")])
 
     def _follow(self, run: Run, *, is_own: bool) -> AcpTurn:
-        turn = self._turns[run.id] = AcpTurn(self._context, run, is_own=is_own, after=self._ahead)
+        turn = self._turns[run.id] = AcpTurn(self._context, run, is_own=is_own, after=self._previous_output)
         turn.task.add_done_callback(lambda _: self._turns.pop(run.id))
-        self._ahead = turn.output.has_yielded
+        self._previous_output = turn.output.has_yielded
         return turn
 
 

@@ -231,7 +231,7 @@ class StdioTransport:
     async def send(self, message: dict[str, Any]) -> None:
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._unwritten) < CHUNK_SIZE)
-            self._unwritten += json.dumps(message, separators=(",", ":")).encode() + b"\n"
+            self._unwritten += _ENCODER.encode(message).encode() + b"\n"
             if "method" not in message:
                 self._unanswered.discard(message["id"])
             self._changed.notify_all()

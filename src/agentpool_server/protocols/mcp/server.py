@@ -36,23 +36,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from agentpool.errors import NotFound
 from agentpool.manifest import ServerConfig
 from agentpool.service import AnyNode, PoolService
-from agentpool_server.protocols.mcp.call import (
+from agentpool_server.protocols.mcp.call import McpClient, McpToolCall, RequestContext, ToolOutcome
+from agentpool_server.protocols.mcp.primitives import (
+    FILE_TEMPLATE,
     INPUT_SCHEMA,
-    McpClient,
-    McpToolCall,
-    RequestContext,
-    ToolOutcome,
+    prompt_for,
+    read_file,
+    render_prompt,
     tool_for,
 )
-from agentpool_server.protocols.mcp.prompts import prompt_for, render_prompt
-from agentpool_server.protocols.mcp.resources import FILE_TEMPLATE, read_file
-from agentpool_server.shared.jsonrpc import (
-    INVALID_REQUEST,
-    StdioLines,
-    error_response,
-    limit_error,
-    peek_request_id,
-)
+from agentpool_server.shared.jsonrpc import INVALID_REQUEST, StdioLines, error_response, limit_error, peek_request_id
 from agentpool_server.shared.web import caller_of, is_served, public_url
 
 IDLE_TIMEOUT = 12 * 3600
@@ -72,7 +65,7 @@ async def serve_http(service: PoolService) -> AsyncGenerator[ASGIApp]:
         session_idle_timeout=IDLE_TIMEOUT,
     )
     async with manager.run():
-        yield _Endpoint(manager)
+        yield _StreamableHttpApp(manager)
 
 
 async def serve_streams(service: PoolService, reader: BinaryIO, writer: BinaryIO) -> None:
@@ -160,7 +153,7 @@ class _StdioFile(anyio.AsyncFile[str]):
         """Nothing is buffered."""
 
 
-class _Endpoint:
+class _StreamableHttpApp:
     """Signals the handler when its HTTP request ends. In a handshake session, the SDK does not cancel the handler."""
 
     def __init__(self, manager: StreamableHTTPSessionManager) -> None:

@@ -203,7 +203,7 @@ class OpenCodeFeed(StreamedResponse):
         self.relays: dict[str, asyncio.Task[None]] = {}
         self._feeds = feeds
         self._turns: dict[str, list[OutputTurn]] = {}
-        """Those of each session's relays, oldest first."""
+        """By session id, the output turns of its runs' relays, oldest first."""
         stream_id = views.with_prefix(new_id("run"), "evt")
         self._event_ids = (f"{stream_id}{number:08x}" for number in itertools.count())
 
@@ -316,7 +316,7 @@ class _RunRelay(RunFollower):
             changes = await self._sessions.changes(self._feed.caller, event.session_id)
             self._converter.outgoing.append(views.diff_event(event.session_id, changes, self._directory))
         self._converter.convert(event, cursor)
-        if isinstance(event, ev.RunWaiting | ev.InterruptClosed):  # a later run may come before this one goes on
+        if isinstance(event, ev.RunWaiting | ev.InterruptClosed):  # a later run may be shown before this one resumes
             await self._write()
             self._turn.give_up()
 

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, cast
 from urllib.parse import parse_qs
@@ -19,18 +17,19 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from agentpool.cancellation import in_background
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.channels import SlackConfig
 from agentpool.response_limits import limit_response
 from agentpool.service import ChannelTask, PoolService, is_signed_by_slack
-from agentpool_server.protocols.slack import events, inbound, outbound, tasks
+from agentpool_server.protocols.slack import inbound, outbound, tasks
 from agentpool_server.protocols.slack.api import TIMEOUT, SlackApi
 from agentpool_server.shared.addresses import ClientAddress
 from agentpool_server.shared.web import ProtocolRoutes
 
 RELOAD_INTERVAL = 1
-"""Seconds between looks at whether a reload has changed the tokens."""
+"""Seconds between checks of whether a reload has changed the tokens."""
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
@@ -41,7 +40,7 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
         open_routes=[Route(path, app.receive, methods=["POST"]) for path in ("/slack/events", "/slack/actions")],
         error=lambda status, message: JSONResponse({"ok": False, "error": message}, status),
         addresses=app.addresses,
-        lifespan=app.lifespan,
+        lifespan=lambda: in_background(app.work_forever()),
     )
 
 
@@ -63,15 +62,6 @@ class SlackApp:
             ClientAddress("Slack", where, f"Mention the app or send it a direct message, and {config.agent} answers.")
         ]
 
-    @asynccontextmanager
-    async def lifespan(self) -> AsyncGenerator[None]:
-        working = asyncio.create_task(self._work_forever())
-        try:
-            yield
-        finally:
-            working.cancel()
-            await asyncio.wait([working])
-
     async def receive(self, request: Request) -> Response:
         """Slack signs its requests, and that is their only credential."""
         if not (self._config and (secret := self._config.signing_secret)):
@@ -86,10 +76,10 @@ class SlackApp:
         return Response()
 
     async def _store(self, payload: dict[str, Any]) -> None:
-        if self._config and (task := events.task_for(self._config, payload)):
+        if self._config and (task := tasks.task_for(self._config, payload)):
             await self._service.channels.add(task)
 
-    async def _work_forever(self) -> None:
+    async def work_forever(self) -> None:
         while True:
             if config := self._config:
                 await self._work_with(config)

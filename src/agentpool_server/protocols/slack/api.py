@@ -20,11 +20,11 @@ MAX_REDIRECTS = 3
 POSTS = (1.0, 3)
 """The interval in seconds and the burst for new messages in one channel."""
 DRAFTS = (1.5, 5)
-"""The same for edits that show a reply's progress. Slack allows 50 edits a minute, and the last ones need some."""
+"""The same for edits that show a reply's progress. Of Slack's 50 edits a minute, this leaves some for final texts."""
 
 _READS = ("conversations.history", "conversations.replies", "files.getUploadURLExternal")
 """The methods that take a form and no JSON."""
-_PASSING_ERRORS = ("internal_error", "fatal_error", "request_timeout", "service_unavailable")
+_TRANSIENT_ERRORS = ("internal_error", "fatal_error", "request_timeout", "service_unavailable")
 _SETUP_ERRORS = {
     "invalid_auth": "Check the tokens in channels.slack.",
     "token_revoked": "Check the tokens in channels.slack.",
@@ -44,7 +44,7 @@ class SlackRefusal(AgentPoolError):
 
 
 class SlackApi:
-    """A call raises `SlackRefusal`, or `Unavailable` if it is worth another try. In that case it may have arrived."""
+    """A failed call raises `SlackRefusal`, or `Unavailable` if it is worth a retry. It may then have arrived."""
 
     def __init__(self, config: SlackConfig, http: httpx2.AsyncClient, limits: ChannelService) -> None:
         self._base = httpx2.URL(config.api_url.rstrip("/") + "/")
@@ -132,7 +132,7 @@ class SlackApi:
         if result.get("ok"):
             return result
         code = str(result.get("error") or f"HTTP {response.status_code}")
-        if "error" not in result or code in (*_PASSING_ERRORS, *_SETUP_ERRORS):
+        if "error" not in result or code in (*_TRANSIENT_ERRORS, *_SETUP_ERRORS):
             raise Unavailable(f"Slack refused {method}: {code}. {_SETUP_ERRORS.get(code, '')}".strip())
         raise SlackRefusal(method, code)
 

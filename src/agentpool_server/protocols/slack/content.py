@@ -1,4 +1,4 @@
-"""Converts between Slack's markup and plain text, and lays out messages. No text that passes through here can ping."""
+"""Converts between Slack's markup and plain text, and lays out messages. No text from here can notify anyone."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def without_markdown(message: Content) -> Content:
 
 
 def interrupt_message(asked: Interrupt, description: str, *, can_answer: bool, link: str) -> Content:
-    """An interrupt, with buttons while it is open. `can_answer` is whether a reader might be allowed to."""
+    """An interrupt, with buttons while it is open. `can_answer` is whether any reader may answer it."""
     lines = [description, f"Requested by {asked.requested_by}." if asked.kind == "approval" else "", _state(asked)]
     if len(description) > PAGE_LENGTH * (MAX_SECTIONS - 1):
         lines[0] = (

@@ -14,7 +14,6 @@ from agentpool.requests import Caller, RunRequest
 from agentpool.service import ChannelTask, PoolService
 from agentpool_server.protocols.slack import content
 from agentpool_server.protocols.slack.api import SlackApi, SlackRefusal
-from agentpool_server.protocols.slack.events import caller_for
 from agentpool_server.protocols.slack.tasks import (
     CHANNEL,
     ButtonClick,
@@ -22,6 +21,7 @@ from agentpool_server.protocols.slack.tasks import (
     RunReply,
     SlackFile,
     ThreadNotice,
+    caller_for,
     new_task,
 )
 from agentpool_server.shared.inputs import UNREADABLE_NOTE, guess_media_type

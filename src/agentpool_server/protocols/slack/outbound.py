@@ -34,7 +34,7 @@ from agentpool_server.shared.text_approvals import describe_speaker
 logger = logging.getLogger(__name__)
 
 DRAFT_INTERVAL = 1
-"""Seconds between two looks at a reply that is being written."""
+"""Seconds between the edits that show a reply as it is written."""
 CLOCK_MARGIN = 300
 """Seconds by which Slack's clock may be behind this machine's."""
 
@@ -43,7 +43,7 @@ _NO_PREVIEWS = {"unfurl_links": False, "unfurl_media": False}  # Slack would fet
 _LAYOUT_ERRORS = ("invalid_blocks", "msg_blocks_too_long")
 
 _channel_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-"""They keep a channel's posts in order while those wait for the rate limit."""
+"""A lock for each channel, which keeps its posts in order while they wait for the rate limit."""
 
 
 class TaskMessages:

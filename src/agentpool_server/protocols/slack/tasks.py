@@ -1,16 +1,26 @@
-"""The states of Slack's stored tasks. They are a stored format, so keep the field names."""
+"""Slack's stored tasks, and how an event or a click becomes one.
+
+The Events API and Socket Mode send the same payloads. The tasks' states are a stored format, so keep their field names.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Discriminator, TypeAdapter
 
 from agentpool.ids import stable_id
+from agentpool.manifest.channels import SlackConfig, SlackUserConfig
+from agentpool.messages import as_json
 from agentpool.requests import Caller
 from agentpool.service import ChannelTask
+from agentpool_server.shared.web import validated
 
 CHANNEL = "slack"
+
+
+_WRITTEN_BY_PEOPLE = (None, "file_share", "thread_broadcast", "me_message")
+"""The subtypes of new messages. The others report edits, deletions, joins and the like."""
 
 
 class SlackThread(BaseModel):
@@ -39,7 +49,7 @@ class IncomingMessage(BaseModel):
     ts: str
     member: str
     bot: str | None
-    """The app's own member id, if the event told it."""
+    """The app's own member id, if the event gave it."""
     text: str
     files: list[SlackFile]
     is_mention: bool
@@ -60,7 +70,7 @@ class Posting(BaseModel):
     """A task that posts messages."""
 
     posted: dict[str, str | None] = {}
-    """The `ts` of each, by a name. None stands for a post that was begun, and may or may not have arrived."""
+    """Each message's `ts`, by the task's name for it. None means that the post was begun, and may not have arrived."""
 
 
 class RunReply(Posting):
@@ -77,7 +87,7 @@ class RunReply(Posting):
 
 
 class InterruptPost(Posting):
-    """An approval or a question, which is updated when it closes. `runs.approvals` stores some of these too."""
+    """An interrupt's message, which is updated when it closes. `runs.approvals` stores such tasks too."""
 
     kind: Literal["interrupt"] = "interrupt"
     interrupt_id: str
@@ -114,3 +124,101 @@ def new_task(
         user=sender.user if sender else None,
         run_id=run_id,
     )
+
+
+class _MessageEvent(BaseModel):
+    type: str
+    channel: str
+    ts: str
+    subtype: str | None = None
+    user: str | None = None
+    bot_id: str | None = None
+    channel_type: str | None = None
+    thread_ts: str | None = None
+    text: str | None = None
+    files: list[SlackFile] = []
+
+
+class _Authorization(BaseModel):
+    user_id: str | None = None
+    is_bot: bool = True
+
+
+class _EventCallback(BaseModel):
+    team_id: str = ""
+    event: dict[str, Any]
+    authorizations: list[_Authorization] = []
+
+
+class _Identified(BaseModel):
+    id: str
+
+
+class _Action(BaseModel):
+    action_id: str = ""
+    value: str | None = None
+    action_ts: str = ""
+
+
+class _ClickedMessage(BaseModel):
+    thread_ts: str | None = None
+
+
+class _BlockActions(BaseModel):
+    user: _Identified
+    channel: _Identified
+    message: _ClickedMessage = _ClickedMessage()
+    actions: list[_Action]
+    trigger_id: str = ""
+
+
+def caller_for(config: SlackConfig, member: str, *, participant_in: str | None = None) -> Caller:
+    known = config.users.get(member) or SlackUserConfig()
+    return Caller(known.user or f"slack:{member}", config.workspace, known.roles, participant_in=participant_in)
+
+
+def task_for(config: SlackConfig, payload: dict[str, Any]) -> ChannelTask | None:
+    """The task for a payload, or None if it asks nothing of the app. Raises `InvalidRequest`."""
+    match payload.get("type"):
+        case "event_callback":
+            return _message_task(config, validated(_EventCallback, as_json(payload)))
+        case "block_actions":
+            return _click_task(validated(_BlockActions, as_json(payload)))
+        case _:
+            return None
+
+
+def _message_task(config: SlackConfig, callback: _EventCallback) -> ChannelTask | None:
+    if callback.event.get("type") not in ("app_mention", "message"):
+        return None
+    event = validated(_MessageEvent, callback.event)
+    bot = next((each.user_id for each in callback.authorizations if each.is_bot), None)
+    if event.bot_id or event.user in (None, bot) or event.subtype not in _WRITTEN_BY_PEOPLE:
+        return None
+    text, is_mention = event.text or "", event.type == "app_mention"
+    is_direct = event.channel_type == "im" or event.channel.startswith("D")
+    if not (is_mention or is_direct or event.thread_ts or f"<@{bot or ''}" in text):
+        return None
+    assert event.user is not None
+    thread = SlackThread(
+        team=callback.team_id, channel=event.channel, ts=event.thread_ts or event.ts, is_direct=is_direct
+    )
+    message = IncomingMessage(
+        thread=thread, ts=event.ts, member=event.user, bot=bot, text=text, files=event.files, is_mention=is_mention
+    )
+    # Not the event's id: a mention comes as two events, `app_mention` and `message`.
+    return new_task(message, event.channel, event.ts, sender=caller_for(config, event.user), queue=thread.key)
+
+
+def _click_task(payload: _BlockActions) -> ChannelTask | None:
+    if not (action := next((action for action in payload.actions if action.value), None)):
+        return None
+    click = ButtonClick(
+        member=payload.user.id,
+        channel=payload.channel.id,
+        thread_ts=payload.message.thread_ts,
+        action=action.action_id,
+        interrupt_id=action.value or "",
+    )
+    cause = click.member, click.interrupt_id, click.action, action.action_ts, payload.trigger_id
+    return new_task(click, *cause, queue=f"slack:{click.interrupt_id}")
