@@ -319,6 +319,15 @@ class Message:
         """The copy that a fork gets."""
         return replace(self, run_id=None, source_run_id=self.run_id or self.source_run_id)
 
+    def rewritten_as(self, content: ChatMessage[Any]) -> Message:
+        """A user's message with another text and other files, as middleware or a debugger gives them."""
+        return replace(self, parts=Message.user(content.text, *content.files).parts)
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether this is a complete response that calls no tool, and so ends its turn."""
+        return self.role == "assistant" and self.status == "complete" and not self.calls
+
     @property
     def is_hidden(self) -> bool:
         """Whether only models see this message: it is an automatic summary, or a note about replaced turns."""

@@ -121,11 +121,6 @@ class AgentPool:
     def __iter__(self) -> Iterator[str]:
         return iter(self.nodes_for(self._host.local_caller))
 
-    @property
-    def default_node(self) -> AnyNode:
-        """The node for clients that name none: `default_agent`, or else the first."""
-        return self.nodes_for(self._host.local_caller).default
-
     @overload
     def register(self, agent: Node, /, *, name: str | None = None) -> Node: ...
     @overload

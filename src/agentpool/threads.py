@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
 import sys
 import threading
@@ -83,3 +84,10 @@ def _run(future: Future[Any], function: Callable[[], Any]) -> None:
 def run_in_thread(name: str, function: Callable[[], T]) -> asyncio.Future[T]:
     """Call a function in one of the threads of `name`, with the current context."""
     return asyncio.wrap_future(FunctionExecutor(name).submit(copy_context().run, function))
+
+
+async def call_sync_or_async(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a user's function, in one of the threads of `name` if it is synchronous, and await what it returns."""
+    call = partial(function, *args)
+    result = call() if inspect.iscoroutinefunction(function) else await run_in_thread(name, call)
+    return await result if inspect.isawaitable(result) else result

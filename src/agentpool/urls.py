@@ -101,7 +101,7 @@ async def screen_files(
     `max_bytes` limits their total size. Raises `InvalidRequest`.
     """
     for message in messages:
-        for file in (*message.files, *(file for result in message.results for file in result.files)):
+        for file in message.all_files:
             if file.url is not None:
                 screen.check_link(file.url)
     old_count, fetcher = len(messages) - new_count, _FileFetcher(screen, max_bytes)

@@ -33,10 +33,11 @@ from pydantic_ai.usage import RunUsage, UsageLimits
 from pydantic_graph import End
 
 from agentpool.agents.builtins.user_memory import has_user_memory, load_memories, memory_message
-from agentpool.agents.caller_prompts import CallerPrompts
+from agentpool.agents.capabilities import ConfirmAllCapability, MemoryCapability, ToolCallCapability
 from agentpool.agents.memory import ConversationMemory, estimate_input_tokens, history_window
+from agentpool.agents.prompts import CallerPrompts, choose_prompt_version
 from agentpool.agents.response_recorder import STOP_REASONS, ResponseRecorder
-from agentpool.agents.tool_executor import ConfirmAllCapability, MemoryCapability, ToolCallCapability, ToolExecutor
+from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.errors import InvalidRequest, RunError
 from agentpool.manifest.approvals import ApprovalRules
 from agentpool.manifest.nodes import MemoryConfig
@@ -47,12 +48,12 @@ from agentpool.models.request_recorder import current_recorder
 from agentpool.models.resilience import RequestAttempts
 from agentpool.models.variants import leaf_models
 from agentpool.nodes.node import AnyNode, MessageNode, TOut, Turn, with_parts
-from agentpool.nodes.settings import PROMPT_VERSION_KEY, PromptVersion, PromptVersions
+from agentpool.nodes.settings import PromptVersion, PromptVersions
 from agentpool.nodes.transcript import Transcript
 from agentpool.requests import RunOptions, RunRequest
+from agentpool.tools.catalogue import hide_behind_search
 from agentpool.tools.policy import label_all_asking
 from agentpool.tools.resources import CombinedResources, ResourceSource
-from agentpool.tools.tool_search import hide_behind_search
 
 
 class Agent(MessageNode[Any, TOut]):
@@ -155,7 +156,7 @@ class Agent(MessageNode[Any, TOut]):
             content = _parse_output(text) if self._is_structured(options) else text
             return ChatMessage(content, stop_reason=turn.recall("stop") or "finished")
         turn.run.host.check_model(turn.run.caller, options.model)
-        version = await _choose_prompt_version(self.prompt_versions, turn) if self.prompt_versions else PromptVersion()
+        version = await choose_prompt_version(self.prompt_versions, turn) if self.prompt_versions else PromptVersion()
         options = replace(options, model=options.model or version.model) if version.model else options
         model = await turn.run.host.models.get(options.model) if options.model else self.model
         executor = ToolExecutor(turn, self.delegates, self.tools, self.approval)
@@ -352,23 +353,6 @@ def _usage_so_far(transcript: Transcript) -> RunUsage:
         tool_calls=sum(len(message.calls) for message in answered),
         cost=None if usage.cost is None else Decimal(str(usage.cost)),
     )
-
-
-async def _choose_prompt_version(versions: PromptVersions, turn: Turn) -> PromptVersion:
-    """The run's prompt version, for the run's own node. A member or subagent chooses its own, and journals it."""
-    run, node, storage = turn.run.log.run, turn.node.name, turn.run.host.storage
-    if run.prompt_version and (turn.session_id, node) == (run.session_id, run.node):
-        name = run.prompt_version
-    elif len(versions.by_name) == 1:
-        name = versions.default
-    elif (name := turn.recall(PROMPT_VERSION_KEY)) is None:
-        name = await storage.write(versions.choose, run.session_id, node) if versions.split else versions.default
-        turn.remember(PROMPT_VERSION_KEY, name)
-    if versions.is_stored:
-        name = versions.default
-    if name not in versions.by_name:
-        raise RunError(f"The prompt version {name} of {node} is gone, so this run cannot go on.", "misconfigured")
-    return versions.by_name[name]
 
 
 class AuxiliaryAgent(Agent[str]):

@@ -1,16 +1,22 @@
-"""The tools through which a model hands work to other nodes."""
+"""The tools through which a model hands a task, or the whole conversation, to another node.
+
+`agentpool.runs.handoffs` carries a handoff out.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import RunContext, Tool, ToolDefinition
+from pydantic_ai import ModelRetry, RunContext, Tool, ToolDefinition
 
-from agentpool.messages import ChatMessage
+from agentpool.agents.tool_executor import ToolExecutor
+from agentpool.messages import HANDOFF_TOOL, ChatMessage
 from agentpool.nodes.contexts import AgentContext
+from agentpool.nodes.node import AnyNode, Turn
+from agentpool.store.journal import Handoff
 
 # A call can be repeated after a crash, because the delegate resumes from the journal under its own tools' rules.
 _METADATA = {"idempotent": True, "kind": "delegate"}
@@ -29,12 +35,12 @@ def delegate_tool() -> Tool[Any]:
         return _tool_output(await ctx.deps.delegation.delegate(agent, prompt))
 
     async def describe(ctx: RunContext[AgentContext], tool: ToolDefinition) -> ToolDefinition | None:
-        return with_choices(tool, ctx.deps.delegation.available)
+        return _with_choices(tool, ctx.deps.delegation.available)
 
     return Tool(delegate, prepare=describe, metadata=_METADATA)
 
 
-def with_choices(tool: ToolDefinition, available: Mapping[str, str | None]) -> ToolDefinition | None:
+def _with_choices(tool: ToolDefinition, available: Mapping[str, str | None]) -> ToolDefinition | None:
     """The tool with these nodes, and their descriptions, as the choices for its `agent`. None if there are none."""
     if not available:
         return None
@@ -71,6 +77,36 @@ def list_agents_tool() -> Tool[Any]:
         return "\n".join(lines) or "There are none."
 
     return Tool(list_agents, metadata={"idempotent": True, "kind": "read", "delegation": True})
+
+
+def handoff_targets(turn: Turn, names: Sequence[str]) -> dict[str, AnyNode]:
+    """Those of the named nodes that the caller may use. Unlike a delegate, a target goes on to talk to the caller."""
+    allowed = turn.run.host.nodes_for(turn.run.caller)
+    return {name: allowed[name] for name in names if name in allowed}
+
+
+def handoff_tool(names: Sequence[str]) -> Tool[Any]:
+    async def handoff(ctx: RunContext[ToolExecutor], agent: str, reason: str = "") -> str:
+        """Hand the conversation to another agent, who sees all of it and answers the user from now on.
+
+        Args:
+            agent: The name of the agent or team.
+            reason: Why you are handing over, and what is needed.
+        """
+        turn = ctx.deps.turn
+        if agent not in (targets := handoff_targets(turn, names)):
+            raise ModelRetry(f"Cannot hand over to {agent!r}. Available: {', '.join(targets)}.")
+        if (earlier := turn.journal.handoff) and earlier.node != agent:
+            raise ModelRetry(f"The conversation is already being handed to {earlier.node}.")
+        turn.journal.handoff = Handoff(agent, reason)
+        return f"{turn.node.name} has handed the conversation to {agent}, who answers the user from here on."
+
+    async def describe(ctx: RunContext[ToolExecutor], tool: ToolDefinition) -> ToolDefinition | None:
+        targets = handoff_targets(ctx.deps.turn, names)
+        return _with_choices(tool, {name: node.description for name, node in targets.items()})
+
+    metadata = {"idempotent": True, "category": "read_only", "delegation": True}
+    return Tool(handoff, name=HANDOFF_TOOL, prepare=describe, metadata=metadata)
 
 
 def _tool_output(reply: ChatMessage[Any]) -> Any:

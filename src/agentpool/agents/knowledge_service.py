@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from agentpool.agents.agent import Agent
-from agentpool.agents.builtins.knowledge import searchable_bases
+from agentpool.agents.builtins.lookup import searchable_bases
 from agentpool.errors import NotFound
 from agentpool.knowledge.bases import KnowledgeBases, KnowledgeBaseState, SearchResults
 from agentpool.nodes.node import HostLookup, with_parts

@@ -89,7 +89,7 @@ def candidates(
     options += [old_files, replayed, failed, files]
     if unanswered and unanswered[-1] is earlier[-1]:
         # The previous turn failed too, so the provider has never accepted a request with the last answer in it.
-        last_answer = [f"{message.id}/text" for message in earlier if _is_answer(message)][-1:]
+        last_answer = [f"{message.id}/text" for message in earlier if message.is_answer][-1:]
         failed = failed + [f"{m.id}/malformed" for m in unanswered if any(map(_is_malformed, m.calls))]
         options += [failed, failed + replayed + files + last_answer]
         # A model that cannot see a call's arguments may make it again, but the session would otherwise be lost.
@@ -203,10 +203,6 @@ def _has_provider_data(part: Any) -> bool:
     return isinstance(part, Reasoning | ProviderPart) or "provider_details" in (getattr(part, "native", None) or {})
 
 
-def _is_answer(message: Message) -> bool:
-    return message.role == "assistant" and message.status == "complete" and not message.calls
-
-
 def _unanswered_turns(messages: Sequence[Message]) -> list[Message]:
     """The messages of the turns that ended without an answer."""
     turns: list[list[Message]] = []
@@ -214,4 +210,4 @@ def _unanswered_turns(messages: Sequence[Message]) -> list[Message]:
         if message.role == "user" or not turns:
             turns.append([])
         turns[-1].append(message)
-    return [message for turn in turns if not any(_is_answer(m) and m.text for m in turn) for message in turn]
+    return [message for turn in turns if not any(m.is_answer and m.text for m in turn) for message in turn]

@@ -9,46 +9,39 @@ import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
     CallDeferred,
-    DeferredToolRequests,
-    DeferredToolResults,
     ModelRetry,
     RunContext,
     Tool,
     ToolDefinition,
     ToolDenied,
-    ToolReturn,
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.exceptions import ToolFailed, ToolFailedError, ToolRetryError
-from pydantic_ai.messages import ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart
-from pydantic_ai.models import ModelRequestContext
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
 from agentpool.agents.approvals import CallApprovals
-from agentpool.agents.dialog import TurnDialog
-from agentpool.agents.tool_outputs import OutputEditor
+from agentpool.agents.tool_outputs import OutputEditor, with_model_files
 from agentpool.cancellation import TOOL_GRACE, Overdue, run_with_deadline
 from agentpool.errors import AgentPoolError, shortened
-from agentpool.ids import new_id
+from agentpool.interrupts import Answer, InterruptKind
 from agentpool.manifest.approvals import ApprovalRules
-from agentpool.messages import FileChange, Message, Passage, ToolCall, ToolKind, ToolResult, as_text
+from agentpool.messages import FileChange, Message, Passage, ToolCall, ToolKind, ToolResult, as_json, as_text
 from agentpool.models import message_conversion
 from agentpool.models.resilience import RequestAttempts
 from agentpool.nodes.contexts import AgentContext, DelegationService, running_call
-from agentpool.nodes.files import size_problem, split_files
 from agentpool.nodes.node import Turn
 from agentpool.nodes.turn import Suspended
+from agentpool.requests import Caller
 from agentpool.store.memories import UserMemory
 from agentpool.threads import FunctionExecutor
-from agentpool.tools.policy import label_all_asking, tool_caller
+from agentpool.tools.policy import tool_caller
 
 logger = logging.getLogger(__name__)
 
@@ -176,7 +169,7 @@ class ToolExecutor(AgentContext):
             output = await self._run_with_timeout(call, run)
             if isinstance(output, ToolDenied):
                 return output
-            output = _with_model_files(output, turn.run.host.manifest.limits.max_file_size)
+            output = with_model_files(output, turn.run.host.manifest.limits.max_file_size)
             return self._output_editor(call.kind).edit(output)
         except (Suspended, ApprovalRequired) as pause:
             turn.journal.record_start(call.id, False)  # the tool paused itself, and expects to be called again
@@ -223,133 +216,36 @@ class ToolExecutor(AgentContext):
         return text
 
 
-@dataclass
-class ToolCallCapability(AbstractCapability[ToolExecutor]):
-    """Routes every tool call and approval of a pydantic-ai agent through the turn's `ToolExecutor`."""
+@dataclass(frozen=True, slots=True)
+class TurnDialog:
+    """Lets an MCP server put questions and sign-ins to a turn's user. It implements `tools.mcp_dialog.UserDialog`."""
 
-    def executor_for(self, ctx: RunContext[ToolExecutor]) -> ToolExecutor:
-        return ctx.deps
+    turn: Turn
+    call: ToolCall | None
+    notes: list[str]
 
-    def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
-        toolset = _SecondApprovalToolset(toolset, self.executor_for)
-        return super().get_wrapper_toolset(toolset) or toolset
+    @property
+    def caller(self) -> Caller:
+        return self.turn.run.caller
 
-    async def after_model_request(
-        self, ctx: RunContext[ToolExecutor], *, request_context: ModelRequestContext, response: ModelResponse
-    ) -> ModelResponse:
-        message_conversion.repair_surrogates(response)
-        if not response.tool_calls:
-            return response
-        self.executor_for(ctx).output_tools = {
-            tool.name for tool in request_context.model_request_parameters.output_tools
-        }
-        # Some providers use one id for every call, and then a result cannot be paired with its call.
-        earlier = [m for m in ctx.messages if isinstance(m, ModelResponse) and m is not response]
-        used = {call.tool_call_id for message in earlier for call in message.tool_calls}
-        parts = list(response.parts)
-        for index, part in enumerate(parts):
-            if isinstance(part, ToolCallPart):
-                if part.tool_call_id in used:
-                    parts[index] = replace(part, tool_call_id=new_id("call"))
-                used.add(part.tool_call_id)
-        return replace(response, parts=parts)
+    @property
+    def call_id(self) -> str | None:
+        return self.call and self.call.id
 
-    async def after_tool_validate(
-        self, ctx: RunContext[ToolExecutor], *, call: ToolCallPart, tool_def: ToolDefinition, args: dict[str, Any]
-    ) -> dict[str, Any]:
-        executor = self.executor_for(ctx)
-        if not executor.approvals.reads_arguments(tool_def):
-            return args
-        return executor.approvals.accept_arguments(executor[call], tool_def, args)
+    def ask(self, key: str, kind: InterruptKind, arguments: dict[str, Any], interrupt_id: str | None = None) -> Answer:
+        arguments = as_json({"options": [], "multiple": False} | arguments)
+        call, message = self.call and replace(self.call, arguments=arguments), arguments["question"]
+        answer = self.turn.ask(key, message, kind=kind, call=call, arguments=arguments, interrupt_id=interrupt_id)
+        if answer is None:
+            raise Suspended
+        return answer
 
-    async def handle_deferred_tool_calls(
-        self, ctx: RunContext[ToolExecutor], *, requests: DeferredToolRequests
-    ) -> DeferredToolResults | None:
-        executor, tools = self.executor_for(ctx), ctx.tools
-        approvals: dict[str, Any] = {}
-        for part in requests.approvals:
-            tool, metadata = tools[part.tool_name], requests.metadata.get(part.tool_call_id)
-            raised = metadata if tool.kind == "unapproved" else metadata or {}
-            if (permission := await executor.approvals.permit(executor[part], tool, raised)) is not None:
-                approvals[part.tool_call_id] = permission
-        return requests.build_results(approvals=approvals) if approvals else None
+    def recall(self, key: str) -> Any:
+        return self.turn.recall(key)
 
-    async def wrap_tool_execute(
-        self,
-        ctx: RunContext[ToolExecutor],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: dict[str, Any],
-        handler: Callable[[dict[str, Any]], Awaitable[Any]],
-    ) -> Any:
-        return await self.executor_for(ctx).execute(
-            call, tool_def, partial(handler, args), approved=ctx.tool_call_approved
-        )
+    def remember(self, key: str, value: Any) -> None:
+        self.turn.remember(key, value)
 
-
-@dataclass
-class _SecondApprovalToolset(WrapperToolset[Any]):
-    """Lets a tool that was approved in advance still demand the approval of another role.
-
-    A tool raises `ApprovalRequired` only while `ctx.tool_call_approved` is false, so it is first called that way.
-    """
-
-    executor_for: Callable[[RunContext[Any]], ToolExecutor]
-
-    async def call_tool(
-        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
-    ) -> Any:
-        if tool.tool_def.kind == "unapproved":
-            try:
-                return await self.wrapped.call_tool(name, tool_args, replace(ctx, tool_call_approved=False), tool)
-            except ApprovalRequired as raised:
-                metadata = raised.metadata or {}
-            executor = self.executor_for(ctx)
-            outcome = await executor.approvals.permit(executor[ctx], tool.tool_def, metadata)
-            if outcome is None:
-                raise Suspended
-            if isinstance(outcome, ToolDenied):
-                return outcome
-            running_call.set((running_call.get()[0], itertools.count()))  # so finished delegations are replayed
-        return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-
-
-@dataclass
-class MemoryCapability(AbstractCapability[ToolExecutor]):
-    """Forwards hooks to the turn's memory. Added once, since a per-run capability makes pydantic-ai sort them all."""
-
-    async def prepare_model_request(
-        self, ctx: RunContext[ToolExecutor], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        prepared = await ctx.deps.memory.prepare_model_request(ctx, request_context)
-        if preface := "\n\n".join(filter(None, [ctx.deps.preface, *ctx.deps.notes])):
-            prepared.messages = [ModelRequest.user_text_prompt(preface), *prepared.messages]
-        return prepared
-
-    async def on_model_request_error(
-        self, ctx: RunContext[ToolExecutor], *, request_context: ModelRequestContext, error: Exception
-    ) -> ModelResponse:
-        return await ctx.deps.memory.on_model_request_error(ctx, request_context=request_context, error=error)
-
-
-@dataclass
-class ConfirmAllCapability(AbstractCapability[ToolExecutor]):
-    """Applies the mode `always` to the tools that other capabilities add. The agent's own are `labelled` already."""
-
-    labelled: frozenset[str]
-
-    def get_wrapper_toolset(self, toolset: AbstractToolset[ToolExecutor]) -> AbstractToolset[ToolExecutor]:
-        return label_all_asking(toolset, self.labelled)
-
-
-def _with_model_files(output: Any, limit: int) -> Any:
-    """A tool's output with its files as pydantic-ai's, after its values. One that is too large becomes a note."""
-    if isinstance(output, ToolReturn):
-        wrapped = cast("ToolReturn[Any]", output)
-        return replace(wrapped, return_value=_with_model_files(wrapped.return_value, limit))
-    values, files = split_files(output)
-    for file in files:
-        problem = size_problem(file, limit)
-        values.append(f"[{problem} No one gets it.]" if problem else message_conversion.file_content(file))
-    return values if len(values) > 1 else values[0]
+    def tell_model(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)

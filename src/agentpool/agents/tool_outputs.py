@@ -6,12 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from pydantic_ai import BinaryContent, ToolReturn
+from pydantic_ai import (
+    BinaryContent,
+    ToolReturn,
+)
 from pydantic_ai.messages import ToolReturnPart
 from pydantic_core import to_json
 
 from agentpool.decoding import well_formed
 from agentpool.messages import as_json, as_text
+from agentpool.models import message_conversion
+from agentpool.nodes.files import size_problem, split_files
 
 _LONGEST_SECRET = 2**14
 """Text is redacted this far past the cut, so that no part of a secret is left before it."""
@@ -68,3 +73,15 @@ class OutputEditor:
         except ValueError:
             return None
         return self.edit_text(encoded[:most].decode(errors="ignore"), len(encoded)) if len(encoded) > most else None
+
+
+def with_model_files(output: Any, limit: int) -> Any:
+    """A tool's output with its files as pydantic-ai's, after its values. One that is too large becomes a note."""
+    if isinstance(output, ToolReturn):
+        wrapped = cast("ToolReturn[Any]", output)
+        return replace(wrapped, return_value=with_model_files(wrapped.return_value, limit))
+    values, files = split_files(output)
+    for file in files:
+        problem = size_problem(file, limit)
+        values.append(f"[{problem} No one gets it.]" if problem else message_conversion.file_content(file))
+    return values if len(values) > 1 else values[0]

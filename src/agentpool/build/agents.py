@@ -13,9 +13,8 @@ from pydantic_ai.usage import UsageLimits
 
 from agentpool.agents.agent import Agent
 from agentpool.agents.builtins.toolsets import builtin_tools, skill_source
-from agentpool.agents.caller_prompts import CallerPrompts
-from agentpool.agents.delegation import delegate_tool, list_agents_tool, worker_tool
-from agentpool.agents.handoff import handoff_tool
+from agentpool.agents.delegation import delegate_tool, handoff_tool, list_agents_tool, worker_tool
+from agentpool.agents.prompts import CallerPrompts
 from agentpool.build.extensions import ProblemCollector, build_capability
 from agentpool.errors import InvalidRequest, ManifestError
 from agentpool.manifest import (

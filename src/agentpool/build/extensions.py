@@ -21,7 +21,7 @@ from agentpool.manifest.nodes import CapabilityConfig, MiddlewareConfig
 from agentpool.manifest.values import suggest
 from agentpool.messages import as_text
 from agentpool.nodes.hooks import HOOKS, Listener, Listeners, Middleware, RunCompletedNotice, ToolExecutedNotice, Topic
-from agentpool.nodes.plan import UserFunction
+from agentpool.nodes.plan import UserFunction, accepts_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -108,13 +108,11 @@ def import_sign_in(manifest: Manifest) -> SignIn | None:
         return None
     try:
         function = import_object(import_path, manifest.folder)
-        inspect.signature(function).bind("credential", "request")
+        if accepts_arguments(function, 2):
+            return function
+        problem = f"'{import_path}' must be a function of a credential and a request"
     except ImportFailed as error:
         problem = str(error)
-    except (TypeError, ValueError):
-        problem = f"'{import_path}' must be a function of a credential and a request"
-    else:
-        return function
     raise ManifestError([manifest.problem(("server", "auth", "custom"), problem)])
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -12,23 +11,6 @@ from agentpool.environment.files import delete_file, read_text, write_text
 from agentpool.environment.folders import SessionFolder
 from agentpool.errors import Conflict
 from agentpool.messages import FileChange, Message
-
-
-async def undo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
-    """Put the files back as they were before these messages, and return each file's net change.
-
-    Files that they created are deleted. Pass the messages of child sessions too, in any order.
-
-    Raises:
-        Conflict: Someone else has changed one of the files. No file was touched.
-        Forbidden, InvalidRequest: A file is outside the folder, or cannot be written. No file was touched.
-    """
-    return await asyncio.to_thread(_restore_files, folder, list(messages), undo=True)
-
-
-async def redo_changes(folder: SessionFolder, messages: Iterable[Message]) -> list[FileChange]:
-    """The reverse of `undo_changes`, with the same errors."""
-    return await asyncio.to_thread(_restore_files, folder, list(messages), undo=False)
 
 
 def net_changes(messages: Iterable[Message]) -> list[FileChange]:
@@ -44,10 +26,18 @@ def _histories(messages: Iterable[Message]) -> dict[str, list[FileChange]]:
     return histories
 
 
-def _restore_files(folder: SessionFolder, messages: list[Message], *, undo: bool) -> list[FileChange]:
-    histories, changes = _histories(messages), net_changes(messages)
+def restore_files(folder: SessionFolder, messages: Sequence[Message], *, undo: bool) -> None:
+    """Put the files back as they were before these messages or, without `undo`, after them. This blocks.
+
+    An undo deletes the files that the messages created. Pass the messages of child sessions too, in any order.
+
+    Raises:
+        Conflict: Someone else has changed one of the files. No file was touched.
+        Forbidden, InvalidRequest: A file is outside the folder, or cannot be written. No file was touched.
+    """
+    histories = _histories(messages)
     restores: list[tuple[Path, str | None, str | None]] = []
-    for change in changes:
+    for change in net_changes(messages):
         path = folder.resolve(change.path)
         before, after = (change.new, change.old) if undo else (change.old, change.new)
         if (current := read_text(path)) == after:
@@ -60,7 +50,6 @@ def _restore_files(folder: SessionFolder, messages: list[Message], *, undo: bool
             _write_or_delete(path, after)
             rollback.callback(_write_or_delete, path, before)
         rollback.pop_all()
-    return changes
 
 
 def _write_or_delete(path: Path, text: str | None) -> None:

@@ -50,10 +50,8 @@ class StepContext(PythonAgentContext):
         registry = self._turn.run.host.registry
         if name not in registry:
             raise RunError(f"There is no agent {name!r}. Available: {', '.join(registry) or 'none'}.", "misconfigured")
-        depth, ancestor, limit = 0, self._turn.parent, self._turn.run.host.manifest.delegation.max_depth
-        while ancestor:
-            depth, ancestor = depth + (ancestor.node.kind == "class"), ancestor.parent
-        if depth > limit:
+        limit = self._turn.run.host.manifest.delegation.max_depth
+        if sum(turn.node.kind == "class" for turn in self._turn.lineage[1:]) > limit:
             raise RunError(f"Class agents may call each other only {limit} deep.", "limit_exceeded")
         return await self._call_once(registry[name], prompt, with_history)
 

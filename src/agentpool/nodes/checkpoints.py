@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from agentpool.errors import Failure, RunError
 from agentpool.events import Progress, StepFinished, StepStarted
-from agentpool.messages import ChatMessage, Message, Reply, as_json, now
+from agentpool.messages import ChatMessage, Reply, as_json, now
 from agentpool.nodes.node import Member, Turn, as_node
 from agentpool.nodes.turn import ActiveRun, Suspended
 from agentpool.store.journal import StoredCheckpoint
@@ -150,4 +150,4 @@ def pause_before_run(turn: Turn) -> None:
     visit.begin(turn.input.content)
     inputs = [m for m in turn.transcript.messages if m.role == "user" and m.run_id == turn.run_id]
     if inputs and "input" in edit:
-        turn.transcript.revise(replace(inputs[-1], parts=Message.user(turn.input.text, *inputs[-1].files).parts))
+        turn.transcript.revise(inputs[-1].rewritten_as(replace(turn.input, files=inputs[-1].files)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from agentpool.errors import InvalidRequest, RunError
 from agentpool.messages import Reply, ToolResult, Usage
+from agentpool.nodes.plan import accepts_arguments
 from agentpool.requests import Caller
 
 logger = logging.getLogger(__name__)
@@ -47,11 +47,9 @@ class Middleware:
         if not hooks:
             raise InvalidRequest("Middleware needs at least one of before, after and on_error.")
         for name, hook in hooks.items():
-            try:
-                inspect.signature(hook).bind(None, None)
-            except (TypeError, ValueError):
+            if not accepts_arguments(hook, 2):
                 value = "error" if name == "on_error" else "message"
-                raise InvalidRequest(f"The hook {name} must be a function of ({value}, context).") from None
+                raise InvalidRequest(f"The hook {name} must be a function of ({value}, context).")
 
     @classmethod
     def of(cls, source: object) -> Self:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar, get_args
@@ -277,6 +277,10 @@ class Turn(BaseTurn[AnyNode]):
     """One node's work within a run. `BaseTurn` has its members, and this class fills in the type of the nodes."""
 
     __slots__ = ()
+
+
+TurnHandler = Callable[[AnyNode, Turn], Awaitable[Any]]
+"""The stages of the pipeline that remain for a turn, ending in `MessageNode.process`."""
 
 
 class FunctionNode(MessageNode[Any, Any]):

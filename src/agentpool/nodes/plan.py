@@ -9,7 +9,6 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import count, pairwise
 from typing import Any, Generic, Literal, Self, TypeVar, cast
 
@@ -19,7 +18,7 @@ from agentpool import manifest
 from agentpool.errors import AgentPoolError, InvalidRequest, RunError
 from agentpool.manifest import END, START, Condition
 from agentpool.messages import Reply, TeamRun
-from agentpool.threads import run_in_thread
+from agentpool.threads import call_sync_or_async
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +47,7 @@ class UserFunction:
     async def __call__(self, value: Any) -> Any:
         """Call the function, in a thread if it is sync. Any exception becomes a `RunError`."""
         try:
-            function = self.load()
-            if inspect.iscoroutinefunction(function):
-                return await function(value)
-            result = await run_in_thread(self.name, partial(function, value))
-            return await result if inspect.isawaitable(result) else result
+            return await call_sync_or_async(self.name, self.load(), value)
         except AgentPoolError as error:
             raise error if isinstance(error, RunError) else RunError(str(error)) from None
         except (Exception, SystemExit) as error:

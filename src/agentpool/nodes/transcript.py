@@ -72,8 +72,12 @@ class Transcript:
 
         After a handoff they begin anew.
         """
-        written = [message for message in self.messages if message.run_id == self._log.run.id and message.node]
-        return list(takewhile(lambda message: message.handoffs is None, reversed(written)))[::-1]
+        return list(takewhile(lambda message: message.handoffs is None, reversed(self._written)))[::-1]
+
+    @property
+    def _written(self) -> list[Message]:
+        """The messages that any node has written here in this run."""
+        return [message for message in self.messages if message.run_id == self._log.run.id and message.node]
 
     @property
     def draft_parts(self) -> list[Part]:
@@ -189,7 +193,7 @@ class Transcript:
         """
         since_input = list(takewhile(lambda message: message.role != "user", reversed(self.messages)))[::-1]
         earlier = [m for m in since_input if m.node and m.run_id != self._log.run.id]
-        written = [*earlier, *(m for m in self.messages if m.run_id == self._log.run.id and m.node)]
+        written = [*earlier, *self._written]
         if not (found := [message for message in written if message.all_files]):
             return [*self.missed_files, *self.received_files]
         read = {call.id for message in written for call in message.calls if call.kind == "read"}
@@ -199,7 +203,7 @@ class Transcript:
 
     def attach_files(self, given: Sequence[File]) -> None:
         """Add an answer's stored files to its message, where a client that reads the session finds them."""
-        written = [m for m in self.messages if m.run_id == self._log.run.id and m.node]
+        written = self._written
         shown = {file.without_data() for message in written for file in message.files} | {*self.missed_files}
         if not (new := [file for file in map(File.without_data, given) if file not in shown]):
             return
@@ -272,12 +276,12 @@ class Transcript:
             self._draft_id = self._draft_id or self._begin_draft()
             self._draft_size += len(text)
             if self._draft_size > self._log.max_response_size:
-                return self._stop_run(is_first=self._draft_size - len(text) <= self._log.max_response_size)
+                self._stop_run(is_first=self._draft_size - len(text) <= self._log.max_response_size)
+                return
             delta = kind(self.session_id, self._draft_id, text)
             self._draft.append(delta)
             if not self.muted:
                 self._log.emit(delta)
-        return None
 
     def _stop_run(self, *, is_first: bool) -> None:
         """Raising is not enough, since an external agent's text may arrive in a task other than the turn's."""

@@ -172,6 +172,11 @@ class BaseTurn(Generic[Node]):
     def journal(self) -> TurnJournal:
         return self.run.journal.at(self.path)
 
+    @property
+    def lineage(self) -> list[Self]:
+        """This turn and the turns above it, the nearest first."""
+        return [self, *self.parent.lineage] if self.parent else [self]
+
     def emit(self, event: Event) -> None:
         self.run.log.emit(event)
 

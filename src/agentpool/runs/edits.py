@@ -280,9 +280,9 @@ def _was_changed(sent: _Exchange, held: _Exchange) -> bool:
         may_be_reply = sent.start == 0 and not held.has_id(sent.id) and any(m.calls for m in held.responses)
         was_rewritten = held.checksum != _checksum(held.text)
         return not (may_be_reply or was_rewritten)
-    answers = [response for response in held.responses if response.status == "complete" and not response.calls]
+    has_answer = any(response.is_answer for response in held.responses)
     is_question = any(_INTERRUPT_ID.search(response.text) for response in sent.responses)
-    return bool(sent.reply and held.reply and answers) and not is_question and not _same_reply(sent, held)
+    return bool(sent.reply and held.reply and has_answer) and not is_question and not _same_reply(sent, held)
 
 
 def _same_prompt(sent: _Exchange, held: _Exchange) -> bool:

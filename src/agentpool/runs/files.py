@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -12,7 +12,7 @@ from agentpool.errors import NotFound
 from agentpool.events import Event, RunCompleted, ToolCallFinished
 from agentpool.messages import ChatMessage, File, Message, Reply, TeamRun, as_text
 from agentpool.nodes.files import check_sizes, split_files
-from agentpool.nodes.node import AnyNode, Turn
+from agentpool.nodes.node import AnyNode, Turn, TurnHandler
 from agentpool.requests import Caller
 from agentpool.store import audit, files
 from agentpool.store.database import Database
@@ -21,7 +21,7 @@ from agentpool.store.files import LoadedFiles
 R = TypeVar("R", bound=Reply)
 
 
-async def exchange_files(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], node: AnyNode, turn: Turn) -> Any:
+async def exchange_files(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     """Give the node the data of the files that it sees, and add the files of its tools and members to its answer."""
     transcript = turn.transcript
     if wanted := [*turn.input.files, *transcript.files_to_read()]:

@@ -6,21 +6,20 @@ the right speaker from the messages that it keeps.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from agentpool.agents.handoff import handoff_targets
+from agentpool.agents.delegation import handoff_targets
 from agentpool.errors import RunError
 from agentpool.events import SpeakerChanged
 from agentpool.messages import HANDOFFS
-from agentpool.nodes.node import AnyNode, Turn
+from agentpool.nodes.node import AnyNode, Turn, TurnHandler
 from agentpool.runs.outcomes import as_reply
 from agentpool.store import transcripts
 from agentpool.store.journal import Handoff
 
 
-async def follow_handoffs(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], node: AnyNode, turn: Turn) -> Any:
+async def follow_handoffs(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     """Run the node unless it has handed the session over, and then any node that it has handed it to."""
     if not node.agentpool_handoffs:
         return await proceed(node, turn)
@@ -46,7 +45,7 @@ async def follow_handoffs(proceed: Callable[[AnyNode, Turn], Awaitable[Any]], no
         )
     turn.transcript.node = handoff.node
     turn.emit(SpeakerChanged(turn.session_id, handoff.node, node.name, handoff.reason if is_new else None))
-    is_back = any(t.node.name == handoff.node and t.transcript is turn.transcript for t in _lineage(turn))
+    is_back = any(t.node.name == handoff.node and t.transcript is turn.transcript for t in turn.lineage)
     return await turn.pipeline.hand_over(turn, targets[handoff.node], is_back=is_back)
 
 
@@ -68,14 +67,7 @@ def _record_speakers(turn: Turn, speakers: dict[str, str], target: str) -> None:
 
 def _check_for_loop(turn: Turn) -> None:
     """Raises `RunError` if the same handoff has already been made on the way to this turn."""
-    made = [(t.node.name, h.node) for t in _lineage(turn) if (h := t.journal.handoff) and h.reason is not None]
+    made = [(t.node.name, h.node) for t in turn.lineage if (h := t.journal.handoff) and h.reason is not None]
     if made[0] in made[1:]:
         route = " -> ".join([made[-1][0], *(target for _, target in reversed(made))])
         raise RunError(f"The handoffs went round in a loop, and no one answered: {route}.", "limit_exceeded")
-
-
-def _lineage(turn: Turn | None) -> Iterator[Turn]:
-    """A turn and the turns above it, the nearest first."""
-    while turn:
-        yield turn
-        turn = turn.parent

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -23,7 +21,7 @@ from agentpool.runs.files import with_data
 from agentpool.runs.outcomes import REPLY, as_reply, as_run_error, storable
 from agentpool.runs.transitions import default_title
 from agentpool.store import transcripts
-from agentpool.threads import run_in_thread
+from agentpool.threads import call_sync_or_async
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +47,7 @@ async def apply_middleware(layers: Sequence[Middleware], scope: str, node: AnyNo
 
 async def apply_before_hooks(turn: Turn, message: Message) -> Message:
     """Pass a message that joins a turn midway through the `before` hooks of the pool and of every node around it."""
-    turns = [turn]
-    while parent := turns[0].parent:
-        turns.insert(0, parent)
+    turns = turn.lineage[::-1]
     stacks = [(turns[0], turn.run.host.middleware), *((owner, owner.node.middleware) for owner in turns)]
     for owner, hook in [(owner, layer.before) for owner, layers in stacks for layer in layers if layer.before]:
         original = ChatMessage(message.text, files=message.files)
@@ -60,9 +56,9 @@ async def apply_before_hooks(turn: Turn, message: Message) -> Message:
                 hook, original, MiddlewareContext(replace(owner, input=original), owner.node.name)
             )
         except Refused:
-            return _with_content(message, ChatMessage(REFUSED_NOTE))
+            return message.rewritten_as(ChatMessage(REFUSED_NOTE))
         if returned is not None:
-            message = _with_content(message, _rewritten(original, returned))
+            message = message.rewritten_as(_rewritten(original, returned))
     return message
 
 
@@ -147,7 +143,7 @@ class _MiddlewareStack:
         elif message.run_id:  # the stored message is already rewritten
             return
         if stored != _UNCHANGED:
-            self._turn.transcript.revise(_with_content(message, REPLY.validate_python(stored)))
+            self._turn.transcript.revise(message.rewritten_as(REPLY.validate_python(stored)))
 
     def _record_outcome(self, key: str, message: Reply, returned: Any) -> Any:
         stored = _UNCHANGED if returned is None else REPLY.dump_python(_rewritten(message, returned), mode="json")
@@ -172,10 +168,8 @@ class _MiddlewareStack:
 
 async def _call_hook(hook: Hook, value: Any, context: MiddlewareContext) -> Any:
     """Raises `RunError` for any exception. A synchronous hook runs in a thread, so it may block."""
-    call = partial(hook, value, context)
     try:
-        result = call() if inspect.iscoroutinefunction(hook) else await run_in_thread(_hook_name(hook), call)
-        return await result if inspect.isawaitable(result) else result
+        return await call_sync_or_async(_hook_name(hook), hook, value, context)
     except RunError:
         raise
     except (Exception, SystemExit) as error:
@@ -221,7 +215,7 @@ def _replace_input(turn: Turn, latest: Sequence[Message], rewritten: Reply) -> N
     for message in latest[:-1]:
         turn.transcript.remove(message)
     if latest:
-        turn.transcript.revise(_with_content(latest[-1], rewritten))
+        turn.transcript.revise(latest[-1].rewritten_as(rewritten))
     else:  # a retried request, whose message was already in the session
         turn.transcript.append(replace(Message.user(rewritten.text, *rewritten.files), run_id=turn.run_id))
     _replace_prompt(turn, rewritten.text)
@@ -235,7 +229,3 @@ def _replace_prompt(turn: Turn, prompt: str) -> None:
     log.changes.run["prompt"] = prompt
     if session.title in (None, default_title(log.run.prompt)):
         log.changes.session["title"] = default_title(prompt)
-
-
-def _with_content(message: Message, rewritten: Reply) -> Message:
-    return replace(message, parts=Message.user(rewritten.text, *rewritten.files).parts)

@@ -7,7 +7,7 @@ finished returns its answer from the journal.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -21,7 +21,7 @@ from agentpool.graphs.outline import stored_outline
 from agentpool.messages import ChatMessage, File, Message, Reply, Usage, as_json
 from agentpool.nodes.checkpoints import reporting_status, take_step
 from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow, load_history
-from agentpool.nodes.node import AnyNode, Turn
+from agentpool.nodes.node import AnyNode, Turn, TurnHandler
 from agentpool.nodes.transcript import Transcript
 from agentpool.nodes.turn import Suspended
 from agentpool.runs import steering
@@ -32,11 +32,8 @@ from agentpool.runs.outcomes import as_reply, as_run_error, describe_exception
 from agentpool.runs.recording import pause_recording, record_requests
 from agentpool.store import sessions, transcripts
 
-Handler = Callable[[AnyNode, Turn], Awaitable[Any]]
-"""The stages that remain, ending in `MessageNode.process`."""
 
-
-async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
+async def _record_answer(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Reply:
     """Close the turn's last message, write an answer that was not streamed, and turn any failure into `RunError`."""
     transcript = turn.transcript
     if "tool_executed" in turn.run.host.listeners:
@@ -67,7 +64,7 @@ async def _record_answer(proceed: Handler, node: AnyNode, turn: Turn) -> Reply:
     return reply.map_files(File.without_data) if turn.parent is None else reply
 
 
-async def _apply_pool_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+async def _apply_pool_middleware(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     """The pool's middleware wraps only a run's root turn."""
     layers = turn.run.host.middleware
     if not layers or turn.parent or node.kind == "compaction":
@@ -75,7 +72,7 @@ async def _apply_pool_middleware(proceed: Handler, node: AnyNode, turn: Turn) ->
     return await apply_middleware(layers, "pool_middleware", node, turn, partial(proceed, node))
 
 
-async def _check_definition(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+async def _check_definition(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     """Refuse to replay a turn that began under other plans or connections, since its journal no longer fits."""
     definition, recorded = node.definition(), turn.journal.definition
     if definition != recorded and (recorded or turn.transcript.own_messages):
@@ -88,25 +85,25 @@ async def _check_definition(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
     return await proceed(node, turn)
 
 
-async def _follow_connections(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+async def _follow_connections(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     return await (
         follow_connections(turn, proceed) if node.connections and not turn.handed_back else proceed(node, turn)
     )
 
 
-async def _load_history(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+async def _load_history(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     if turn.transcript.start is not None:
         await load_history(turn.run.host.storage, turn.transcript, node.agentpool_window)
     return await proceed(node, turn)
 
 
-async def _apply_node_middleware(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+async def _apply_node_middleware(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     if not node.middleware or turn.handed_back:
         return await proceed(node, turn)
     return await apply_middleware(node.middleware, "middleware", node, turn, partial(proceed, node))
 
 
-async def _check_contract(proceed: Handler, node: AnyNode, turn: Turn) -> Any:
+async def _check_contract(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     """Validate the input and the answer against the node's `Request` and `Response` models."""
     turn.input = replace(turn.input, content=node.contract.read_request(node.name, turn.input.content))
     return node.contract.read_response(node.name, await proceed(node, turn))
@@ -131,7 +128,7 @@ STAGES = (
 )
 """In order, from the outermost to the innermost."""
 
-_all_stages: Handler = reduce(lambda inner, stage: partial(stage, inner), reversed(STAGES), _process)
+_all_stages: TurnHandler = reduce(lambda inner, stage: partial(stage, inner), reversed(STAGES), _process)
 
 
 class TurnPipeline:

@@ -130,15 +130,11 @@ def _unseen(latest: Sequence[Message], stored: Sequence[Message]) -> list[Messag
     known = {message.id: message for message in stored}
     # An edited message that kept its id counts as new.
     latest = [m if _same_content(m, known.get(m.id, m)) else replace(m, id=new_id("msg")) for m in latest]
-    unanswered = list(takewhile(lambda message: not _is_final_answer(message), reversed(stored)))
+    unanswered = list(takewhile(lambda message: not message.is_answer, reversed(stored)))
     unseen = [m for m in latest if m.id not in known and not any(_same_content(m, earlier) for earlier in unanswered)]
     if unseen or (stored[-1].role != "assistant" or stored[-1].status == "failed"):
         return unseen
     return [replace(latest[-1], id=new_id("msg"))]  # the same text after an answer is a new turn
-
-
-def _is_final_answer(message: Message) -> bool:
-    return message.role == "assistant" and message.status == "complete" and not message.calls
 
 
 def _same_content(one: Message, other: Message) -> bool:

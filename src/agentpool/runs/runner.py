@@ -16,6 +16,7 @@ from sqlalchemy import Connection
 from agentpool.agents.agent import Agent, AuxiliaryAgent
 from agentpool.agents.memory import estimate_input_tokens
 from agentpool.bus import EventBus
+from agentpool.cancellation import in_background
 from agentpool.environment.execution import ExecutionEnvironment
 from agentpool.errors import Conflict, Failure, InvalidRequest, NotFound, Unavailable
 from agentpool.events import RunWaiting
@@ -61,8 +62,17 @@ class Runner:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:
         """Accept and execute runs while the context is open."""
-        async with self._rates.connected(self._host().manifest), self._dispatching():
-            yield
+        async with (
+            self._rates.connected(self._host().manifest),
+            self._registered(),
+            in_background(self._dispatcher.serve(), self._maintenance.serve(), search_index.keep_up(self._database)),
+        ):
+            self._running = True
+            try:
+                yield
+            finally:
+                await self.drain(0)
+                self._running = False
 
     async def adopt_orphans(self) -> None:
         """From now on, recover the runs of every process that dies. A network daemon calls this as it starts."""
@@ -334,23 +344,16 @@ class Runner:
         )
 
     @contextlib.asynccontextmanager
-    async def _dispatching(self) -> AsyncGenerator[None]:
+    async def _registered(self) -> AsyncGenerator[None]:
+        """Send this process's heartbeats, and receive the store's changes, while the context is open."""
         beat = partial(processes.record_heartbeat, process_id=self.process_id)
         await self._database.write(beat)
         self._database.repeat(beat, HEARTBEAT_INTERVAL)
         self._database.on_change, self._database.on_topics = self._dispatcher.wake, self._dispatcher.on_topics_changed
         self._database.on_run_end = self._host().observer.metrics.count_ending
-        loops = self._dispatcher.serve(), self._maintenance.serve(), search_index.keep_up(self._database)
-        tasks = [asyncio.create_task(loop) for loop in loops]
-        self._running = True
         try:
             yield
         finally:
-            await self.drain(0)
-            self._running = False
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
             self._database.repeat(None)
             with contextlib.suppress(Unavailable):
                 await self._database.write(processes.unregister, self.process_id)

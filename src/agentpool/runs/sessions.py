@@ -17,7 +17,7 @@ from sqlalchemy import Connection
 
 from agentpool.agents.builtins.interaction import latest_plan
 from agentpool.environment.folders import SessionFolder, session_folder
-from agentpool.environment.reverts import net_changes, redo_changes, undo_changes
+from agentpool.environment.reverts import net_changes, restore_files
 from agentpool.errors import AgentPoolError, Conflict, Failure, InvalidRequest, NotFound, Unavailable
 from agentpool.events import PlanEntry
 from agentpool.manifest import Manifest
@@ -228,13 +228,7 @@ class SessionService:
                 del messages[ids.index(at) + 1 :]
             else:
                 messages = _split_at_rewind(messages, source.rewound_to).kept
-            kept = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": title or source.title}
-            origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
-            created = sessions.create(connection, caller, alias=alias, **kept, **origin)
-            transcripts.append(connection, ((created.id, message.forked()) for message in messages))
-            files.copy(connection, messages, created.id)
-            audit.record_fork(connection, caller, source, created)
-            return created
+            return create_fork(connection, caller, source, messages, alias=alias, title=title or source.title)
 
         return await self._database.write(fork)
 
@@ -253,7 +247,7 @@ class SessionService:
 
         before, affected, is_undo = await self._database.write(move, to)
         try:
-            await (undo_changes if is_undo else redo_changes)(folder, affected)
+            await asyncio.to_thread(restore_files, folder, affected, undo=is_undo)
         except AgentPoolError:
             await self._database.write(move, before.rewound_to)
             raise
@@ -290,6 +284,23 @@ class SessionService:
             await asyncio.to_thread(session_folder, self._manifest, caller, cwd)
 
 
+def create_fork(
+    connection: Connection, caller: Caller, source: Session, messages: Sequence[Message], **values: Any
+) -> Session:
+    """Create a session of the caller's with copies of these messages. `values` replace what it takes from `source`."""
+    inherited = {"node": source.node, "cwd": source.cwd, "state": source.state, "title": source.title}
+    origin = {"forked_from": source.id, "forked_at": messages[-1].id if messages else None}
+    fork = sessions.create(connection, caller, **inherited | origin | values)
+    _copy_messages(connection, messages, fork)
+    audit.record_fork(connection, caller, source, fork)
+    return fork
+
+
+def _copy_messages(connection: Connection, messages: Sequence[Message], fork: Session) -> None:
+    transcripts.append(connection, ((fork.id, message.forked()) for message in messages))
+    files.copy(connection, messages, fork.id)
+
+
 def commit_rewind(connection: Connection, session: Session) -> None:
     """Remove any undone messages, before new ones are added. A fork keeps the conversation as it was."""
     if session.rewound_to is None:
@@ -301,8 +312,7 @@ def commit_rewind(connection: Connection, session: Session) -> None:
     copied = {"node": session.node, "cwd": session.cwd, "title": f"{session.title or 'Session'} (before undo)"}
     fork = sessions.new(session.workspace, session.user, **copied, forked_from=session.id, forked_at=messages[-1].id)
     sessions.insert(connection, fork)
-    transcripts.append(connection, ((fork.id, message.forked()) for message in messages))
-    files.copy(connection, messages, fork.id)
+    _copy_messages(connection, messages, fork)
     for message in undone:
         transcripts.revise(connection, session.id, message.id, None)
 

@@ -91,11 +91,9 @@ def _deliver(turn: Turn, message: Message) -> Message:
     message = replace(message, run_id=turn.run_id, created_at=now())
     turn.run.steering_ids.add(message.id)
     turn.run.log.changes.steering_ids.append(message.id)
-    root = turn
-    while root.parent:
-        root = root.parent
     # A delegate's caller is in the middle of a tool call, and has no place for a message there.
-    for transcript in dict.fromkeys([turn.transcript, turn.transcript if turn.depth else root.transcript]):
+    receivers = [turn] if turn.depth else [turn, turn.lineage[-1]]
+    for transcript in dict.fromkeys(receiver.transcript for receiver in receivers):
         transcript.append(message)
         turn.emit(RunSteered(transcript.session_id, turn.run_id, message.id))
     return message

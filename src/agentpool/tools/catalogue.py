@@ -1,4 +1,7 @@
-"""The catalogue: every tool that a manifest declares, from which stored agents choose theirs."""
+"""The catalogue of every tool that a manifest declares, and the search that keeps a large set of tools out of a prompt.
+
+Stored agents choose their tools from the catalogue.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Any, Protocol
 
 from pydantic_ai import RunContext, Tool, ToolDefinition
 from pydantic_ai.models import Model
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, ToolsetTool
 from pydantic_ai.usage import RunUsage
 
 from agentpool.errors import RunError
@@ -22,6 +25,8 @@ from agentpool.tools.policy import ToolRule, meets_level, rule_for_agent
 
 LISTING_WAIT = 10.0
 """Seconds for which a listing waits for an MCP server that has begun to connect."""
+
+_SEARCH_TOOL = "search_tools"
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,3 +175,25 @@ def _entry(tool: ToolDefinition, caller: Caller) -> CatalogueEntry:
         requires_approval=rule.may_ask,
         allowed=meets_level(caller, rule.level),
     )
+
+
+def hide_behind_search(
+    tools: Sequence[Tool[Any]], toolsets: Sequence[AbstractToolset[Any]], above: int | None
+) -> tuple[Sequence[Tool[Any]], Sequence[AbstractToolset[Any]]]:
+    """Keep the tools out of the prompt if there are more than `above`, so that the model finds them by search.
+
+    A toolset's tools can be counted only during a run, so they may be hidden while the agent's own stay visible.
+    """
+    if above is None or any(tool.name == _SEARCH_TOOL for tool in tools):
+        return tools, toolsets
+
+    async def hide(ctx: RunContext[Any], offered: list[ToolDefinition]) -> list[ToolDefinition]:
+        if len(tools) + len(offered) <= above or any(tool.name == _SEARCH_TOOL for tool in offered):
+            return offered
+        return [replace(tool, defer_loading=True) for tool in offered]
+
+    if len(tools) > above:
+        tools = [copy.copy(tool) for tool in tools]
+        for tool in tools:
+            tool.defer_loading = True
+    return tools, [CombinedToolset(toolsets).prepared(hide)] if toolsets else []

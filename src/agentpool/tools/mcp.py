@@ -23,8 +23,7 @@ from agentpool.manifest.approvals import unknown_arguments
 from agentpool.manifest.imports import program_sources
 from agentpool.tools.functions import ANY_ARGUMENTS, ToolOrigin, assign_names
 from agentpool.tools.mcp_accounts import AccountStore, SignInImpossible, SignInRefused
-from agentpool.tools.mcp_dialog import InputRound, SignInNeeded, UserDialog, dialog_of
-from agentpool.tools.mcp_questions import call_with_questions
+from agentpool.tools.mcp_dialog import InputRound, SignInNeeded, UserDialog, call_with_questions, dialog_of
 from agentpool.tools.policy import ConfirmMode, ToolRule
 from agentpool.tools.resources import ResourceSource
 

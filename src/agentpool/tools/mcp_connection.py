@@ -26,9 +26,8 @@ from agentpool.errors import NotFound, Unavailable, first_error
 from agentpool.manifest import McpServerConfig, StdioMcpServerConfig
 from agentpool.messages import File
 from agentpool.network import connection_problem, status_problem
-from agentpool.tools.mcp_calls import HeldCallLost, McpCalls
+from agentpool.tools.mcp_calls import HeldCallLost, McpCalls, repair_result, resource_part, tool_output
 from agentpool.tools.mcp_dialog import InputRound, SignInNeeded
-from agentpool.tools.mcp_results import repair_result, resource_part, tool_output
 from agentpool.tools.mcp_transports import open_transport
 from agentpool.tools.resources import Resource
 
@@ -112,14 +111,13 @@ class McpConnection:
         if self._attempt is None and self._is_open and (required or time.monotonic() >= self._retry_at):
             self._attempt = _Attempt()
             # An empty context, or the task would keep the context variables of whichever run started it.
-            self._own(asyncio.create_task(self._run_attempt(self._attempt), context=contextvars.Context()))
+            self._await_at_close(asyncio.create_task(self._run_attempt(self._attempt), context=contextvars.Context()))
         # If an optional server timed out last time, turns do not wait for it again.
         if self._attempt and (required or not self._timed_out):
             with anyio.CancelScope(deadline=self._attempt.started_at + max_wait):
                 await self._attempt.connected_or_failed.wait()
 
-    def _own(self, task: asyncio.Task[None]) -> None:
-        """Have `close` wait for a task."""
+    def _await_at_close(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

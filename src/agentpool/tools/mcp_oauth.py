@@ -115,7 +115,7 @@ class OAuthServer(McpConnection):
 
     def _drop(self, account_id: str) -> None:
         self._timers.pop(account_id).cancel()
-        self._own(asyncio.create_task(self._by_account.pop(account_id).close()))
+        self._await_at_close(asyncio.create_task(self._by_account.pop(account_id).close()))
 
 
 class _RecordStore:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from agentpool import AgentPool
-from agentpool.environment.reverts import redo_changes, undo_changes
+from agentpool.environment.reverts import restore_files
 from agentpool.errors import Conflict, Forbidden, InvalidRequest
 from agentpool.events import ToolCallStarted, replay
 from agentpool.interrupts import Answer
@@ -139,13 +139,13 @@ async def test_changes_are_undone_and_redone_unless_a_file_changed_since(pool, f
         await pool.service.sessions.messages(LOCAL, run.session_id),
         await pool.get_context().folder(LOCAL, None),
     )
-    await undo_changes(place, messages)
+    restore_files(place, messages, undo=True)
     assert ((folder / "notes.txt").read_text(), (folder / "new.txt").exists()) == ("one\ntwo\ntwo\n", False)
-    await redo_changes(place, messages)
+    restore_files(place, messages, undo=False)
     assert (folder / "notes.txt").read_text() == "I\ntwo\ntwo\n"
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(Conflict, match=r"notes\.txt"):
-        await undo_changes(place, messages)
+        restore_files(place, messages, undo=True)
     assert (folder / "new.txt").read_text() == "new"
 
 

@@ -16,8 +16,9 @@ from pydantic_ai.models import infer_model
 
 from agentpool.adapters.turns import user_code_error
 from agentpool.agents.agent import Agent
+from agentpool.agents.capabilities import ToolCallCapability
 from agentpool.agents.memory import ConversationMemory
-from agentpool.agents.tool_executor import ToolCallCapability, ToolExecutor
+from agentpool.agents.tool_executor import ToolExecutor
 from agentpool.errors import AgentPoolError, InvalidRequest
 from agentpool.manifest.root import SYSTEM_PROMPT
 from agentpool.messages import ChatMessage

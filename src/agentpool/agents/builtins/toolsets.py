@@ -12,8 +12,7 @@ from pydantic_ai import Tool
 from agentpool.agents.builtins.code import CodeTools
 from agentpool.agents.builtins.files import FileTools
 from agentpool.agents.builtins.interaction import plan_tool, question_tool
-from agentpool.agents.builtins.knowledge import knowledge_tool
-from agentpool.agents.builtins.lookup import resource_tools, skill_tool, web_search_tool
+from agentpool.agents.builtins.lookup import knowledge_tool, resource_tools, skill_tool, web_search_tool
 from agentpool.agents.builtins.shell import shell_tool
 from agentpool.agents.builtins.user_memory import user_memory_tools
 from agentpool.extras import install_advice
