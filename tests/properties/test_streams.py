@@ -15,7 +15,7 @@ from agentpool.records import Cursor, Session
 from agentpool_server.protocols.a2a.converter import A2aFrameWriter, TaskStream
 from agentpool_server.protocols.agui.converter import AguiConverter
 from agentpool_server.protocols.opencode.feed import OpenCodeConverter
-from agentpool_server.rest_api.runs import EventFrames
+from agentpool_server.rest_api.runs import RestEventConverter
 from tests.properties.logs import ROOT, said
 from tests.properties.streams import body_of, ending_of, for_any_log, frames_in, stream
 from tests.protocols.a2a.client import answer_of, assemble, state_of
@@ -89,12 +89,14 @@ async def test_an_a2a_stream_is_a_task_whose_updates_add_up_to_the_answer_and_st
 @for_any_log
 async def test_a_rest_stream_is_the_log_itself_and_resumes_from_any_id(log):
     run = log.run_at(0)
-    frames = frames_in(await stream(log, run, EventFrames(), through_waits=True))
+    frames = frames_in(await stream(log, run, RestEventConverter(), through_waits=True))
     cut = ["stream_cut"] * (ending_of(log.events) == "cut")
     assert [frame["event"] for frame in frames] == [*(event.type for event in log.events), *cut]
     if middle := len(log.events) // 2:
         after = Cursor.parse(frames[middle - 1]["id"])
-        assert frames_in(await stream(log, run, EventFrames(), through_waits=True, after=after)) == frames[middle:]
+        assert (
+            frames_in(await stream(log, run, RestEventConverter(), through_waits=True, after=after)) == frames[middle:]
+        )
 
 
 @for_any_log

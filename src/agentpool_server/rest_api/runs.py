@@ -1,4 +1,4 @@
-"""The routes for runs: starting, streaming and cancelling them, and answering their interrupts."""
+"""The routes for runs: starting, streaming, steering and cancelling them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, Field, field_validator
 from starlette.responses import Response
@@ -31,7 +31,8 @@ from agentpool_server.rest_api.operations import (
     respond,
 )
 from agentpool_server.rest_api.sessions import SessionFilter, session_id_for
-from agentpool_server.shared.consumers import ProtocolEventConsumerMixin, RunFollower
+from agentpool_server.shared.consumers import CANCELLED, ProtocolEventConsumerMixin
+from agentpool_server.shared.sessions import wait_until_stopped
 from agentpool_server.shared.streams import (
     KEEP_ALIVE_COMMENT,
     EventConverter,
@@ -43,6 +44,9 @@ from agentpool_server.shared.streams import (
 from agentpool_server.shared.web import while_connected
 
 MAX_STREAMED_INTERRUPTS = 200
+
+
+View = TypeVar("View", bound="RunView")
 
 
 class Upload(RestBody):
@@ -220,7 +224,7 @@ async def invoke_stream(call: RestCall, name: str, body: Prompt, headers: Invoke
     """Run an agent or team, and stream its events until it ends or waits."""
     run = await _submit(call, name, body, headers)
     ids = {"x-run-id": run.id, "x-session-id": run.session_id}
-    return EventStream(call.service.runs, run, EventFrames(), owns=False, headers=ids)
+    return EventStream(call.service.runs, run, RestEventConverter(), owns=False, headers=ids)
 
 
 async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
@@ -241,7 +245,7 @@ async def list_runs(call: RestCall, query: RunFilter) -> Page[ListedRun]:
 
 async def get_run(call: RestCall, run_id: str) -> RunView:
     """Get a run's current status and output."""
-    return RunView(*await _run_fields(call, await call.service.runs.get(call.caller, run_id)))
+    return await _run_view(call, await call.service.runs.get(call.caller, run_id), RunView)
 
 
 async def get_context(call: RestCall, run_id: str) -> Trace:
@@ -261,7 +265,7 @@ async def stream_events(call: RestCall, run_id: str, query: EventQuery, headers:
     async with aclosing(runner.follow(run, after)) as batches:
         if run.ending and not await anext(batches, None):
             return respond(204)
-    return EventStream(runner, run, EventFrames(), after=after, through_waits=True, owns=False)
+    return EventStream(runner, run, RestEventConverter(), after=after, through_waits=True, owns=False)
 
 
 async def steer_run(call: RestCall, run_id: str, body: MessageInput, headers: SteeringHeaders) -> RunView:
@@ -270,7 +274,7 @@ async def steer_run(call: RestCall, run_id: str, body: MessageInput, headers: St
     The model sees it at its next request, once. A run that was about to end takes another turn.
     """
     run = await call.service.runs.steer(call.caller, run_id, body.to_message(), key=headers.idempotency_key)
-    return RunView(*await _run_fields(call, run))
+    return await _run_view(call, run, RunView)
 
 
 async def cancel_run(call: RestCall, run_id: str) -> Response:
@@ -298,9 +302,8 @@ async def stream_interrupts(call: RestCall) -> Response:
     """Stream the list of open interrupts: now, and whenever it changes."""
 
     async def follow(write: Write) -> None:
-        async with aclosing(
-            call.service.runs.bus.follow_open_interrupts(call.caller, MAX_STREAMED_INTERRUPTS)
-        ) as pages:
+        pages = call.service.runs.bus.follow_open_interrupts(call.caller, MAX_STREAMED_INTERRUPTS)
+        async with aclosing(pages):
             async for page in pages:
                 listed = InterruptsOpen(page.items, page.next)
                 await write(sse_frame(public(listed), event=listed.type))
@@ -314,70 +317,45 @@ async def run_response(
     """The run, with 200 if it has ended and 202 otherwise. With `wait`, first wait until it ends or pauses."""
     if wait:
         run = await _wait_for_run(call, run, through_waits=through_waits)
-    shown = await _run_fields(call, run)
-    view = RunView(*shown)
     if context and run.status not in ("queued", "running"):
-        view = RunWithContext(*shown, await call.service.runs.trace(run))
+        view = await _run_view(call, run, RunWithContext, context=await call.service.runs.trace(run))
+    else:
+        view = await _run_view(call, run, RunView)
     return respond(200 if run.ending else 202, view)
 
 
 async def listed_run(call: RestCall, run: Run) -> ListedRun:
-    shown = await _run_fields(call, run)
-    return ListedRun(*shown, run.prompt, run.origin, run.author, run.created_at, run.started_at, run.ended_at)
+    times = {"created_at": run.created_at, "started_at": run.started_at, "ended_at": run.ended_at}
+    return await _run_view(call, run, ListedRun, prompt=run.prompt, origin=run.origin, author=run.author, **times)
 
 
-async def _run_fields(
-    call: RestCall, run: Run
-) -> tuple[
-    str,
-    str,
-    str,
-    RunStatus,
-    Any,
-    Usage,
-    Failure | None,
-    list[PendingApproval],
-    str | None,
-    str | None,
-    tuple[File, ...],
-    tuple[Interrupt, ...],
-]:
-    """The fields of `RunView`, in order."""
-    approvals = await PendingApproval.of(call, [asked for asked in run.interrupts if asked.kind == "approval"])
-    error = Failure("cancelled", "The run was cancelled.") if run.status == "cancelled" else run.error
-    output, speaker = (run.reply.content, run.reply.name) if run.reply else (None, None)
-    return (
-        run.id,
-        run.session_id,
-        run.node,
-        run.status,
-        output,
-        run.usage,
-        error,
-        approvals,
-        run.prompt_version,
-        speaker,
-        run.reply.files if run.reply else (),
-        run.interrupts,
+async def _run_view(call: RestCall, run: Run, kind: type[View], **own_fields: Any) -> View:
+    """The run as `RunView`, or as a subclass with `own_fields`."""
+    return kind(
+        run_id=run.id,
+        session_id=run.session_id,
+        agent=run.node,
+        status=run.status,
+        output=run.reply and run.reply.content,
+        usage=run.usage,
+        error=CANCELLED if run.status == "cancelled" else run.error,
+        approvals=await PendingApproval.of(call, [asked for asked in run.interrupts if asked.kind == "approval"]),
+        prompt_version=run.prompt_version,
+        speaker=run.reply and run.reply.name,
+        files=run.reply.files if run.reply else (),
+        interrupts=run.interrupts,
+        **own_fields,
     )
 
 
 async def _wait_for_run(call: RestCall, run: Run, *, through_waits: bool = False) -> Run:
-    return await while_connected(call.request.receive, _follow_run(call, run, through_waits))
-
-
-async def _follow_run(call: RestCall, run: Run, through_waits: bool) -> Run:
-    runner = call.service.runs
+    waiting = wait_until_stopped(call.service.runs, call.caller, run, through_waits=through_waits)
     try:
-        # A loop, since someone else may answer a wait before the run is read again.
-        while not run.ending and (through_waits or run.status != "waiting"):
-            await RunFollower(runner, run, after=run.cursor, through_waits=through_waits, owns=False).follow()
-            run = await runner.get(call.caller, run.id)
+        return await while_connected(call.request.receive, waiting)
     except NotFound:  # deleted with its session
         return replace(run, status="cancelled", interrupts=())
     except Unavailable:  # this server is stopping; the run is stored, and the caller needs its id
         return run
-    return run
 
 
 async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHeaders) -> Run:
@@ -398,7 +376,7 @@ async def _submit(call: RestCall, name: str, prompt: Prompt, headers: InvokeHead
     return await call.service.runs.submit(request)
 
 
-class EventFrames(EventConverter):
+class RestEventConverter(EventConverter):
     """Writes each event as a server-sent event, with its cursor as the id."""
 
     def convert(self, event: Event, cursor: Cursor) -> bytes:
@@ -415,7 +393,7 @@ class _SessionFollower(ProtocolEventConsumerMixin):
     def __init__(self, runner: Runner, write: Write) -> None:
         super().__init__(runner)
         self._write = write
-        self._converter = EventFrames()
+        self._converter = RestEventConverter()
         self._frames: list[bytes] = []
 
     async def _before_consumer_loop(self, session_id: str) -> None:
@@ -442,5 +420,5 @@ class _EndlessStream(StreamedResponse):
         except Unavailable as error:
             if not self.headers_sent:
                 raise
-            return EventFrames().error_frame(str(error))
+            return RestEventConverter().error_frame(str(error))
         return b""

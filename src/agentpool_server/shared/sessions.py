@@ -11,6 +11,7 @@ from agentpool.messages import Message
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
 from agentpool.service import AnyNode, PoolService, Runner, VisibleNodes
+from agentpool_server.shared.consumers import RunFollower
 
 
 async def find_session(service: PoolService, caller: Caller, name: str | None) -> Session | None:
@@ -50,3 +51,17 @@ async def steer_first(runner: Runner, caller: Caller, runs: Iterable[Run], messa
 async def cancel_all(runner: Runner, caller: Caller, runs: Sequence[Run]) -> list[Run]:
     """Cancel a session's runs, given in their order. The last goes first, or each would start the next in the queue."""
     return [await runner.cancel(caller, run.id) for run in reversed(runs)]
+
+
+async def wait_until_stopped(runner: Runner, caller: Caller, run: Run, *, through_waits: bool = False) -> Run:
+    """The run, once it has ended or, unless `through_waits` is set, waits for an answer.
+
+    Raises:
+        NotFound: The run was deleted with its session.
+        Unavailable: This server is stopping.
+    """
+    # A loop, since someone else may answer a wait before the run is read again.
+    while not run.ending and (through_waits or run.status != "waiting"):
+        await RunFollower(runner, run, after=run.cursor, through_waits=through_waits, owns=False).follow()
+        run = await runner.get(caller, run.id)
+    return run

@@ -34,8 +34,7 @@ from agentpool_server.protocols.a2a import messages
 from agentpool_server.protocols.a2a.converter import TASK_STATES, TaskStream, TaskUpdate, context_id_of, to_task
 from agentpool_server.protocols.a2a.messages import ANSWER_NOTE, STEERING_NOTE, A2aCall
 from agentpool_server.protocols.a2a.push import PushNotifications, PushSubscription
-from agentpool_server.shared.consumers import RunFollower
-from agentpool_server.shared.sessions import find_session
+from agentpool_server.shared.sessions import find_session, wait_until_stopped
 from agentpool_server.shared.text_approvals import are_for_others, split_by_answerer
 from agentpool_server.shared.web import UNEXPECTED_ERROR
 
@@ -64,9 +63,10 @@ class A2aHandler(RequestHandler):
             run, _ = await self._receive(call, params)
             if not params.configuration.return_immediately:
                 call.accepted = True
-                with suppress(Unavailable):  # at shutdown the client gets the unfinished task, and can poll it later
-                    await RunFollower(self._runner, run, owns=False).follow()
-                run = await self._runner.get(call.caller, run.id)
+                try:
+                    run = await wait_until_stopped(self._runner, call.caller, run)
+                except Unavailable:  # at shutdown the client gets the unfinished task, and can poll it later
+                    run = await self._runner.get(call.caller, run.id)
             return await self._with_history(call, run, await self._task_with_files(call, run), params.configuration)
 
     async def on_message_send_stream(
@@ -122,8 +122,7 @@ class A2aHandler(RequestHandler):
     async def on_cancel_task(self, params: wire.CancelTaskRequest, context: ServerCallContext) -> wire.Task:
         with _handling(context) as call:
             run = await self._runner.cancel(call.caller, (await self._get_run(call, params.id)).id)
-            await RunFollower(self._runner, run, after=run.cursor, through_waits=True, owns=False).follow()
-            run = await self._runner.get(call.caller, run.id)
+            run = await wait_until_stopped(self._runner, call.caller, run, through_waits=True)
             if run.status != "cancelled":
                 raise a2a_errors.TaskNotCancelableError(f"The task has already {run.status}.")
             return await self._with_history(call, run, to_task(run, call.caller))

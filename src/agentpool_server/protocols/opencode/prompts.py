@@ -29,7 +29,7 @@ from agentpool_server.protocols.opencode.sessions import ModelChoice, active_run
 from agentpool_server.protocols.opencode.views import Json, OpenCodeEvent
 from agentpool_server.shared.consumers import RunFollower
 from agentpool_server.shared.inputs import OutputSchema, file_from_url, guess_media_type, is_data_url
-from agentpool_server.shared.sessions import cancel_all, interrupts_to_answer, node_for, steer_first
+from agentpool_server.shared.sessions import cancel_all, interrupts_to_answer, node_for, steer_first, wait_until_stopped
 from agentpool_server.shared.text_approvals import reply_with
 from agentpool_server.shared.web import status_of, while_connected
 
@@ -171,7 +171,7 @@ async def abort(request: OpenCodeRequest) -> bool:
     if session.parent_id:
         raise Conflict(f"A member or subagent stops only with its parent. Abort {session.parent_id}.")
     for run in await cancel_all(runner, request.caller, await active_runs(request, session)):
-        await RunFollower(runner, run, through_waits=True, owns=False).follow()
+        await wait_until_stopped(runner, request.caller, run, through_waits=True)
     return True
 
 
