@@ -9,9 +9,7 @@ import re
 import shlex
 import signal
 import sys
-import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from io import FileIO
@@ -44,6 +42,7 @@ from agentpool.service import Runner
 from agentpool.store import sessions
 from agentpool_server.cli import console, process
 from agentpool_server.shared.consumers import RunFollower
+from agentpool_server.shared.jsonrpc import in_daemon_thread
 from agentpool_server.shared.sessions import find_session, node_for
 from agentpool_server.shared.text_approvals import (
     GO_ON,
@@ -430,10 +429,7 @@ class LineReader:
     def peek(self) -> asyncio.Future[str]:
         """The next line as it was typed, which `ask` will still return. Do not cancel it."""
         if self._pending is None:
-            reading: Future[str] = Future()
-            # A daemon thread, since nothing can interrupt the read and the process must be able to exit.
-            threading.Thread(target=_read_line, args=(reading,), daemon=True).start()
-            self._pending = asyncio.wrap_future(reading)
+            self._pending = in_daemon_thread(_read_line)
         return self._pending
 
     def discard_typed(self) -> None:
@@ -458,13 +454,13 @@ def parse_arguments(text: str) -> dict[str, Any]:
     return cast("dict[str, Any]", arguments)
 
 
-def _read_line(reading: Future[str]) -> None:
+def _read_line() -> str:
     try:
         # Unbuffered: Python aborts at exit if a thread still holds the lock of `sys.stdin`.
         line = FileIO(sys.stdin.fileno(), closefd=False).readline()
     except OSError:  # the terminal is gone
         line = b""
-    reading.set_result(line.decode(sys.stdin.encoding, "replace"))
+    return line.decode(sys.stdin.encoding, "replace")
 
 
 async def _ask_user(keyboard: LineReader, interrupt: Interrupt) -> Answer:

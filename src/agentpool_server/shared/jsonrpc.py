@@ -76,11 +76,11 @@ class StdioLines:
 
     async def read(self) -> bytes:
         """Return the next line, or `b""` at EOF. A line over the limit is truncated, but stays over the limit."""
-        return await _in_thread(self._read)
+        return await in_daemon_thread(self._read)
 
     async def write(self, data: bytes | bytearray) -> None:
         """Write all the data. Calls must not overlap. Raises `OSError` if the reader has closed its end."""
-        await _in_thread(partial(self._write, bytearray(data)))
+        await in_daemon_thread(partial(self._write, bytearray(data)))
 
     def _read(self) -> bytes:
         line = bytearray()
@@ -108,7 +108,7 @@ def reserve_standard_streams() -> StandardStreams:
     return streams
 
 
-def _in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+def in_daemon_thread(call: Callable[[], T]) -> asyncio.Future[T]:
     """Run a call in a daemon thread. An executor's thread that blocks on a stream would prevent exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()

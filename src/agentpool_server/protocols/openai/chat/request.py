@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, WrapValidator, field_val
 
 from agentpool.messages import File, Message, Text, ToolCall
 from agentpool.requests import RunOptions
-from agentpool_server.protocols.openai.requests import (
+from agentpool_server.protocols.openai.request_fields import (
     CalledFunction,
     ContentPart,
     Effort,

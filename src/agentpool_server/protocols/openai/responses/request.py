@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, WrapValidator, model_val
 
 from agentpool.messages import File, Message, Text, ToolCall, as_dict
 from agentpool.requests import RunOptions
-from agentpool_server.protocols.openai.requests import (
+from agentpool_server.protocols.openai.request_fields import (
     CalledFunction,
     ContentPart,
     Effort,

@@ -1,4 +1,4 @@
-"""The parts that requests to both APIs share: attachments, model settings and tool calls."""
+"""The fields that requests to Chat Completions and Responses share: attachments, model settings and tool calls."""
 
 from __future__ import annotations
 
