@@ -23,6 +23,7 @@ from agentpool_server.shared.inputs import (
     ClientFunction,
     ResentConversation,
     as_auxiliary,
+    check_references,
     decode_base64,
     file_from_url,
     history_length,
@@ -121,17 +122,15 @@ def _read_reply(payload: object, question: Interrupt) -> Answer:
 
 
 def _read_tool(tool: ag.Tool) -> ClientFunction:
-    fields = {
-        "name": tool.name,
-        "description": tool.description or None,
-        "parameters": as_json(tool.parameters or None),
-    }
+    """AG-UI has no rule for a tool's name, so any name is taken."""
+    schema: object = tool.parameters or {}
+    if not (tool.name and isinstance(schema, dict)):
+        raise InvalidRequest(f"tools: {tool.name!r} needs a name, and a JSON Schema object as its parameters.")
     try:
-        return ClientFunction.model_validate(fields)
-    except ValidationError as error:
-        raise InvalidRequest(
-            f"tools: {tool.name!r} needs a valid name and JSON Schema. {invalid_body(error)}"
-        ) from None
+        parameters = check_references(as_json(schema))
+    except ValueError as error:
+        raise InvalidRequest(f"tools: The parameters of {tool.name!r} cannot be used. {error}.") from None
+    return ClientFunction.model_construct(name=tool.name, description=tool.description or None, parameters=parameters)
 
 
 def _read_messages(messages: Sequence[ag.Message]) -> list[Message]:
