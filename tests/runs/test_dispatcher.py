@@ -1,6 +1,7 @@
 """Shutdown and recovery, with pools on one database file in place of processes."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -31,6 +32,26 @@ async def test_a_shutdown_fails_bound_runs_and_requeues_detached_ones_for_the_ne
     (retraction,) = [event for event in seen if isinstance(event, events.MessageRetracted)]
     assert text_in(e for e in seen if getattr(e, "message_id", None) != retraction.message_id) == "half and whole"
     assert (await outcome_of(new, queued)).reply.content == "later"
+
+
+@pytest.mark.parametrize(("grace", "status"), [(30, "completed"), (0, "failed")])
+async def test_a_shutdown_waits_for_a_run_that_is_being_stored(open_pool, monkeypatch, grace, status):
+    pool, began, may_end, store = await open_pool(), threading.Event(), threading.Event(), transitions.submit
+
+    def store_slowly(*args):
+        began.set()
+        may_end.wait(30)
+        return store(*args)
+
+    monkeypatch.setattr(transitions, "submit", store_slowly)
+    submitting = asyncio.create_task(submit(pool, script(Say("hi") if grace else Hold("half")), detached=False))
+    await async_wait_until(began.is_set)
+    draining = asyncio.create_task(pool.service.runs.drain(grace))
+    ended_early, _ = await asyncio.wait([draining], timeout=0.2)
+    may_end.set()
+    await draining
+    assert not ended_early
+    assert (await pool.get_context().storage.read(runs.by_id, (await submitting).id)).status == status
 
 
 @pytest.mark.parametrize(("tool", "starts", "said"), [("slow_async", 1, "unknown"), ("poll", 2, "finished slow")])

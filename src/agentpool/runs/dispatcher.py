@@ -51,6 +51,7 @@ class Dispatcher:
         """The sessions in which this process has a queued run."""
         self.submitting = 0
         """How many submitted runs are being written to the store."""
+        self._claiming = 0
         self._database = database
         self._bus = bus
         self._host = host
@@ -68,6 +69,11 @@ class Dispatcher:
         claims_in_flight = 2  # at most one by `serve`, and one by `drain`
         load = len(self._tasks) + self.submitting + claims_in_flight
         return RunCapacity(self._host().manifest.limits, self.process_id, load)
+
+    @property
+    def _is_starting_runs(self) -> bool:
+        """Whether a write is under way that may give this process another run."""
+        return bool(self.submitting or self._claiming)
 
     def start(self, claimed: RunClaim) -> None:
         run = claimed.run
@@ -136,6 +142,10 @@ class Dispatcher:
         self._stopped = True
         self._database.waits_for_server = False
         await self._stop_executions()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STOP_TIMEOUT):
+                while self._is_starting_runs:  # noqa: ASYNC110
+                    await asyncio.sleep(DRAIN_POLL)
         with contextlib.suppress(Unavailable):
             for run in await self._database.read(runs.queued_in_process, self.process_id):
                 if not run.detached:
@@ -162,7 +172,7 @@ class Dispatcher:
             await self._reconcile()
             if self.queued_sessions and await self._database.read(_has_startable_bound_run, self.process_id):
                 return True
-        return bool(self._tasks)
+        return bool(self._tasks) or self._is_starting_runs
 
     async def _offer_to_replicas(self, queued: Sequence[Run]) -> None:
         """Offer other processes the queued runs that did not start here."""
@@ -204,6 +214,7 @@ class Dispatcher:
 
     async def _claim(self, run: Run) -> None:
         claiming = self._database.write(transitions.claim, run.session_id, self.capacity)
+        self._claiming += 1
         claiming.add_done_callback(self._on_claimed)
         try:
             await asyncio.shield(claiming)
@@ -215,6 +226,7 @@ class Dispatcher:
             self.wake(run.session_id)
 
     def _on_claimed(self, claiming: asyncio.Future[RunClaim | None]) -> None:
+        self._claiming -= 1
         if not claiming.exception() and (claimed := claiming.result()):
             self.start(claimed)
 
