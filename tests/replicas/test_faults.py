@@ -202,7 +202,8 @@ async def test_a_replica_that_wakes_after_the_takeover_writes_nothing_more(repli
 
     def written():
         tables = "runs", "events", "journal", "messages", "sessions"
-        return [sorted(query(replicas.db, f"SELECT * FROM {table}"), key=repr) for table in tables]
+        rows = "SELECT to_jsonb(t) - 'is_indexed' FROM {} t"  # the search index follows by itself
+        return [sorted(query(replicas.db, rows.format(table)), key=repr) for table in tables]
 
     os.kill(frozen.pid, signal.SIGSTOP)
     try:
@@ -210,8 +211,6 @@ async def test_a_replica_that_wakes_after_the_takeover_writes_nothing_more(repli
         for run_id in (first, behind):
             assert (await read_events(http, run_id, [], via=other.url))[-1][1]["type"] == "run_completed"
             assert replicas.owner_of(run_id) is other
-        unindexed = "SELECT FROM messages WHERE NOT is_indexed UNION ALL SELECT FROM sessions WHERE NOT is_indexed"
-        await async_wait_until(lambda: query(replicas.db, f"SELECT EXISTS ({unindexed})") == [(False,)])
         before = written()
     finally:
         os.kill(frozen.pid, signal.SIGCONT)

@@ -11,7 +11,7 @@ import logging
 import time
 from datetime import timedelta
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, count
 
 from sqlalchemy import Connection, Text, bindparam, func, select, text, type_coerce
 
@@ -35,6 +35,8 @@ SEARCH_WAIT = 1
 ROWS_PER_BATCH = 400
 CHARACTERS_PER_BATCH = 400_000
 INTERVAL = 2
+SMALL_BATCH_EVERY = 5
+"""A batch has a fixed cost, so a few new rows are indexed only after this many intervals."""
 SETTLED_AFTER = timedelta(seconds=INTERVAL)
 """Indexing a title locks its session, so it waits until the session's first turn is likely to be over."""
 
@@ -61,10 +63,10 @@ def searchable_text(message: Message) -> str:
 
 async def keep_up(database: Database) -> None:
     """Index new rows, for ever."""
-    while True:
+    for tick in count(1):
         await asyncio.sleep(INTERVAL)
         try:
-            if await database.read(_is_behind, 0):
+            if await database.read(_is_behind, BACKLOG // 2 if tick % SMALL_BATCH_EVERY else 0):
                 await database.write(_index_batch)
                 await catch_up(database, in_background=True)
         except Exception as error:  # if this loop ended, searches would have to do the indexing
