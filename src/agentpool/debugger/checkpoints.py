@@ -5,6 +5,8 @@ A re-run never copies answers or grants, so it asks for approvals again.
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -30,12 +32,14 @@ Redact = Callable[[str], str]
 class Checkpoint:
     """A visit to a step or, with an empty `path`, the run itself. `state` is the graph's before the step.
 
+    `visit` counts the rounds in which the step has run, from 1. The items of a map share theirs.
     `exception` is what the user's code raised, with its file and line. Only an admin is given it.
     """
 
     path: str
     step: str
     graph: str
+    visit: int
     status: CheckpointStatus
     input: Any
     state: dict[str, Any]
@@ -113,6 +117,7 @@ class CheckpointHistory:
             path=path,
             step=step.step,
             graph=step.graph,
+            visit=bisect_right(self._rounds[step.owner, step.step], step.round),
             status=self.status(step.status),
             input=self.visible(step_input, step),
             state=self.visible(state, step) or {},
@@ -130,6 +135,14 @@ class CheckpointHistory:
         """The steps of a round share their state, so an edit at one holds for all that have yet to begin."""
         edited = (it for it in self._edited if (it.owner, it.round) == (step.owner, step.round))
         return {key: value for it in edited for key, value in self.edit(it.path).get("state", {}).items()}
+
+    @cached_property
+    def _rounds(self) -> dict[tuple[str, str], list[int]]:
+        """The rounds in which each step ran, in order, by its owner and its name."""
+        rounds: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+        for step in self.stored.values():
+            rounds[step.owner, step.step].add(step.round)
+        return {step: sorted(numbers) for step, numbers in rounds.items()}
 
     @cached_property
     def _edited(self) -> list[StoredCheckpoint]:
@@ -151,6 +164,7 @@ class CheckpointHistory:
             path="",
             step=run.node,
             graph=run.node,
+            visit=1,
             status="paused" if status == "waiting" and step and step.status == "paused" else status,
             input=self.visible(self.input),
             state={},

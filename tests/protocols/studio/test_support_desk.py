@@ -220,13 +220,13 @@ def test_an_approver_decides_on_a_phone_while_the_customer_goes_on_writing(visit
     go(phone, "/inbox?view=decided")
     expect(phone.locator(".decisions .badge")).to_have_text(["Approved", "Rejected"])
     go(phone, "/inbox?view=grants")
-    expect(phone.get_by_text("Nothing runs without asking")).to_be_visible()
+    expect(phone.get_by_text("There are no grants")).to_be_visible()
 
     go(chat, "/inbox?view=grants")
     expect(chat.locator(".decisions")).to_contain_text(re.compile("desk may run pay when args.amount > 50.*by fay"))
     ann.invoke(pay(60), session_id=run["session_id"])
     button(chat, "Take back").click()
-    expect(chat.get_by_text("Nothing runs without asking")).to_be_visible()
+    expect(chat.get_by_text("There are no grants")).to_be_visible()
     ann.post(f"/runs/{ann.invoke(pay(61), 202, session_id=run['session_id'])['run_id']}/cancel")
 
 

@@ -16,7 +16,7 @@ const DEFAULT_COOLDOWN = 900;
 export const localZone = () => Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 /** What the form's fields hold for a definition. A schedule or an alert keeps its values while it is switched off. */
-export function fieldsOf(agent) {
+export function definitionFields(agent) {
   const alert = { metric: "", operator: "gt", threshold: "", format: "json", cooldown: DEFAULT_COOLDOWN, ...agent.alert };
   return {
     name: "",
@@ -47,7 +47,7 @@ const binder = (object, onChange) => (key) => ({
   onChange: (value) => onChange({ ...object, [key]: value }),
 });
 
-/** `fields` began as `fieldsOf` a definition. The children are further actions. */
+/** `fields` began as `definitionFields` a definition. The children are further actions. */
 export function DefinitionForm({ fields, onChange, isNew, hasWebhook, onSave, children }) {
   const choices = useData(() => Promise.all([getAll("/tools"), get("/agent-builder/models")]), []);
   const [webhook, setWebhook] = useState(""); // a secret, so it is no part of the draft

@@ -40,7 +40,7 @@ export function PromptsTab({ agent: { name } }) {
     <${Section} title="Feedback">
       <${PagedTable} pages=${feedback} columns=${COLUMNS} id="id" empty=${empty} />
       ${feedback.data?.length > 0 &&
-      html`<div class="actions"><${Button} onClick=${() => download(name)}>Export as a dataset<//></div>`}
+      html`<div class="actions"><${Button} onClick=${() => exportDataset(name)}>Export as a dataset<//></div>`}
     <//>`;
 }
 
@@ -62,7 +62,7 @@ function Version({ version, total }) {
   </article>`;
 }
 
-async function download(agent) {
+async function exportDataset(agent) {
   const dataset = await (await request("GET", "/feedback/export", { query: { agent } })).blob();
   if (!dataset.size) throw new Error(`There is nothing to export yet. ${EXPORTED}`);
   saveFile(`${agent}.jsonl`, dataset);

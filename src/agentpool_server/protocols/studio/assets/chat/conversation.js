@@ -80,8 +80,8 @@ export class Conversation extends EventTarget {
     follow(url`/sessions/${this.sessionId}/events`, { signal, onOpen, onEvent }).catch((error) => this.#fail(error));
   }
 
-  /** If this fails in passing the stream has broken too, and reconnecting reads again. */
-  refresh = coalesced(() => this.#queue(() => this.#readNew()).catch((error) => error.isPassing || this.#fail(error)));
+  /** After a transient failure the stream has broken too, and reconnecting reads again. */
+  refresh = coalesced(() => this.#queue(() => this.#readNew()).catch((error) => error.isTransient || this.#fail(error)));
 
   readEarlier() {
     return this.#queue(async () => this.history.hasEarlier && this.#addRuns(await this.history.readEarlier()));

@@ -2,11 +2,8 @@
 
 const BY_URGENCY = ["paused", "running", "waiting", "failed", "cancelled", "completed"];
 
-/** A checkpoint's path ends in its step, the number of the visit and, in a map, the number of the item. */
-function numbersOf(path) {
-  const [, round, item] = path.match(/\/[^/:]*:(\d+)(?::(\d+))?$/) ?? [];
-  return { round: Number(round ?? 1), item };
-}
+/** In a map, a checkpoint's path ends in its step, the number of the visit and the number of the item. */
+const itemOf = ({ path }) => path.match(/\/[^/:]*:\d+:(\d+)$/)?.[1];
 
 const stepOf = ({ graph, step }) => `${graph}/${step}`;
 
@@ -17,8 +14,8 @@ export function stepStates(checkpoints) {
 }
 
 function stateOf(visits) {
-  const rounds = numbersOf(visits.at(-1).path).round;
-  const last = visits.filter(({ path }) => numbersOf(path).round === rounds);
+  const rounds = visits.at(-1).visit;
+  const last = visits.filter(({ visit }) => visit === rounds);
   const status = BY_URGENCY.find((status) => last.some((visit) => visit.status === status));
   const failed = last.filter((visit) => visit.status === "failed").length;
   const notes = [
@@ -31,11 +28,11 @@ function stateOf(visits) {
 
 /** Each checkpoint's name by its path. It is numbered if its step ran more than once. */
 export function visitNames(checkpoints) {
-  const looped = new Set(checkpoints.filter(({ path }) => numbersOf(path).round > 1).map(stepOf));
+  const looped = new Set(checkpoints.filter(({ visit }) => visit > 1).map(stepOf));
   return new Map(
     checkpoints.map((checkpoint) => {
-      const { round, item } = numbersOf(checkpoint.path);
-      const name = [checkpoint.step, looped.has(stepOf(checkpoint)) && `round ${round}`, item && `item ${item}`];
+      const item = itemOf(checkpoint);
+      const name = [checkpoint.step, looped.has(stepOf(checkpoint)) && `round ${checkpoint.visit}`, item && `item ${item}`];
       return [checkpoint.path, name.filter(Boolean).join(" · ")];
     }),
   );

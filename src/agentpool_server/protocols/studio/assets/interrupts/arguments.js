@@ -7,7 +7,7 @@ import { html } from "../lib/preact.js";
 const asJson = (value) => escapeInvisible(JSON.stringify(value, null, 2));
 
 /** One field for each of the schema's properties, and for each argument that it does not name. */
-export function fieldsOf(schema, values) {
+export function argumentFields(schema, values) {
   const properties = schema?.properties ?? {};
   return [...new Set([...Object.keys(properties), ...Object.keys(values)])].map((name) => {
     const property = resolved(Object.hasOwn(properties, name) ? properties[name] : {}, schema);

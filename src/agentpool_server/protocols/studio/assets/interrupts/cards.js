@@ -9,7 +9,7 @@ import { isSame } from "../lib/json.js";
 import { html, useApp, useLayoutEffect, useRef, useState } from "../lib/preact.js";
 import { Badge, Button, Labelled, Time } from "../lib/widgets.js";
 import { decisionText, editedArguments, sendAnswer, whyNotAllowed } from "./answers.js";
-import { ArgumentFields, fieldsOf, withEdits } from "./arguments.js";
+import { ArgumentFields, argumentFields, withEdits } from "./arguments.js";
 import { SignInControls } from "./sign-in.js";
 
 const KINDS = {
@@ -102,7 +102,7 @@ function ApprovalControls({ interrupt, answer }) {
   const [note, setNote] = useState("");
   const [isForSession, setForSession] = useState(false);
   const editor = useRef(null);
-  const fields = editing?.values && fieldsOf(parameters, editing.values);
+  const fields = editing?.values && argumentFields(parameters, editing.values);
   const hasForm = Object.keys(parameters?.properties ?? {}).length > 0;
   const edit = (values, inForm) => setEditing(inForm ? { values, edits: new Map() } : { json: editableText(values) });
   useLayoutEffect(() => void editor.current?.querySelector("input, select, textarea")?.focus(), [!editing, !fields]);

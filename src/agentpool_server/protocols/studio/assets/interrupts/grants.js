@@ -3,8 +3,8 @@
 import { send, url } from "../lib/api.js";
 import { usePages } from "../lib/data.js";
 import { html } from "../lib/preact.js";
-import { Empty, Loaded, toast } from "../lib/states.js";
-import { Button, Time } from "../lib/widgets.js";
+import { Empty, toast } from "../lib/states.js";
+import { Button, Paged, Time } from "../lib/widgets.js";
 
 export function Grants() {
   const grants = usePages("/grants");
@@ -26,10 +26,6 @@ export function Grants() {
       </div>
       <${Button} kind="small danger" onClick=${() => revoke(grant)}>Take back<//>
     </li>`;
-  const show = (items) =>
-    items.length
-      ? html`<ul class="decisions">${items.map(row)}</ul>
-          ${grants.more && html`<div class="actions"><${Button} onClick=${grants.more}>Show more<//></div>`}`
-      : html`<${Empty} title="Nothing runs without asking" about="What someone allows for a whole session appears here." />`;
-  return html`<${Loaded} from=${grants}>${show}<//>`;
+  const empty = html`<${Empty} title="There are no grants" about="What someone allows for a whole session appears here." />`;
+  return html`<${Paged} pages=${grants} empty=${empty}>${(items) => html`<ul class="decisions">${items.map(row)}</ul>`}<//>`;
 }

@@ -18,7 +18,7 @@ export class ApiError extends Error {
   }
 
   /** Whether the same request may succeed later. */
-  get isPassing() {
+  get isTransient() {
     return this.status === 0 || this.status === 429 || this.status >= 500;
   }
 }

@@ -27,12 +27,12 @@ export function useData(read, keys, { poll = false } = {}) {
     current.attempt = null;
     if (result.error && result.error.status === undefined) console.error(result.error);
     // What is shown stays through an outage, which the banner reports.
-    setState((old) => (result.error?.isPassing && old.key === key && "data" in old ? old : { ...result, key }));
+    setState((old) => (result.error?.isTransient && old.key === key && "data" in old ? old : { ...result, key }));
   }
 
   useAbortable((signal) => (reload(), addEventListener("reconnected", reload, { signal })), [key]);
   const shown = state.key === key ? state : {};
-  const isPolling = poll && (!shown.error || shown.error.isPassing);
+  const isPolling = poll && (!shown.error || shown.error.isTransient);
   useEffect(() => {
     if (!isPolling) return;
     const timer = setInterval(() => document.hidden || current.attempt || reload(), POLL_INTERVAL);

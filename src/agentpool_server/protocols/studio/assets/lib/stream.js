@@ -23,7 +23,7 @@ export async function follow(path, { signal, onOpen, onEvent, onDisconnect }) {
       delay = 250;
       for await (const event of readEvents(response, attempt)) if (signal.aborted || (await onEvent(event))) return;
     } catch (error) {
-      if (!error.isPassing) throw error;
+      if (!error.isTransient) throw error;
     } finally {
       attempt.abort();
     }

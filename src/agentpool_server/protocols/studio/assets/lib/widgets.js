@@ -85,15 +85,17 @@ export function Table({ columns, rows, id }) {
   </table>`;
 }
 
-/** A `Table` of a `usePages`, with its states. */
-export function PagedTable({ pages, empty, ...table }) {
-  const show = (rows) =>
-    html`<div class="stack">
-      <${Table} rows=${rows} ...${table} />
-      ${pages.more && html`<div class="actions"><${Button} onClick=${pages.more}>Show more<//></div>`}
-    </div>`;
-  return html`<${Loaded} from=${pages}>${(rows) => (rows.length ? show(rows) : empty)}<//>`;
+export const ShowMore = ({ onClick, children = "Show more" }) =>
+  html`<div class="actions"><${Button} onClick=${onClick}>${children}<//></div>`;
+
+/** Shows a `usePages`, with its states. Its child is a function of the items. */
+export function Paged({ pages, empty, children: show }) {
+  const showAll = (items) => html`<div class="stack">${show(items)}${pages.more && html`<${ShowMore} onClick=${pages.more} />`}</div>`;
+  return html`<${Loaded} from=${pages}>${(items) => (items.length ? showAll(items) : empty)}<//>`;
 }
+
+export const PagedTable = ({ pages, empty, ...table }) =>
+  html`<${Paged} pages=${pages} empty=${empty}>${(rows) => html`<${Table} rows=${rows} ...${table} />`}<//>`;
 
 /** Its children are rendered only while it is open. */
 export function Disclosure({ summary, startsOpen = false, children, ...rest }) {

@@ -1,5 +1,5 @@
 import { SessionList, titleOf } from "../chat/sessions.js";
-import { NewTalk, OpenTalk } from "../chat/talk.js";
+import { NewChat, OpenChat } from "../chat/pane.js";
 import { navigate } from "../lib/address.js";
 import { get, getAll, send, url } from "../lib/api.js";
 import { useData, usePages } from "../lib/data.js";
@@ -19,12 +19,12 @@ export function ChatPage({ id, query: { q: phrase, hit, agent } }) {
   const isDeleted = Boolean(session) && open.error?.status === 404;
   const reload = () => Promise.all([open.reload(), sessions.reload(), agents.reload()]);
 
-  function talk(agents) {
+  function showPane(agents) {
     if (session)
-      return html`<${OpenTalk} key=${session.id} session=${session} isDeleted=${isDeleted} agents=${agents}
+      return html`<${OpenChat} key=${session.id} session=${session} isDeleted=${isDeleted} agents=${agents}
         search=${{ phrase, hit }} onActivity=${reload} />`;
     if (id) return html`<div class="column opening"><${Loaded} from=${open}>${() => null}<//></div>`;
-    if (agents.length) return html`<${NewTalk} key=${agent} agents=${agents} wanted=${agent} />`;
+    if (agents.length) return html`<${NewChat} key=${agent} agents=${agents} wanted=${agent} />`;
     return html`<${Empty} title="There is no agent to talk to" about="Your credential may use none of this pool's agents." />`;
   }
 
@@ -36,7 +36,7 @@ export function ChatPage({ id, query: { q: phrase, hit, agent } }) {
       html`<${SessionActions} key=${session.id} session=${session} onChange=${reload} />`}
     </header>
     <${SessionList} sessions=${sessions} open=${open.data} phrase=${phrase} onOpen=${() => setBrowsing(false)} />
-    <div class="talk"><${Loaded} from=${agents}>${talk}<//></div>
+    <div class="pane"><${Loaded} from=${agents}>${showPane}<//></div>
   </div>`;
 }
 

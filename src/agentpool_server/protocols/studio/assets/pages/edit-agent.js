@@ -1,4 +1,4 @@
-import { DefinitionForm, fieldsOf } from "../agents/definition.js";
+import { DefinitionForm, definitionFields } from "../agents/definition.js";
 import { navigate } from "../lib/address.js";
 import { get, send, url } from "../lib/api.js";
 import { useData } from "../lib/data.js";
@@ -18,7 +18,7 @@ export function EditAgentPage({ id: name }) {
 
 /** The draft remembers the revision that it began from, so that saving it cannot undo a newer change. */
 function Editor({ stored: { agent, missing, revision }, reload }) {
-  const [draft, change, discard] = useDraft(`edit ${agent.name}`, { fields: fieldsOf(agent), revision });
+  const [draft, change, discard] = useDraft(`edit ${agent.name}`, { fields: definitionFields(agent), revision });
   const [isDeleting, setDeleting] = useState(false);
   const path = url`/agents/${agent.name}`;
 

@@ -1,12 +1,12 @@
-import { Background, Decisions } from "../interrupts/background.js";
 import { InterruptCards } from "../interrupts/cards.js";
+import { ApprovalContext, Decisions } from "../interrupts/context.js";
 import { Grants } from "../interrupts/grants.js";
 import { get, url } from "../lib/api.js";
 import { useData, usePages } from "../lib/data.js";
 import { client } from "../lib/format.js";
 import { html, useApp, useEffect, useUpdates } from "../lib/preact.js";
 import { Empty, Loaded, Loading } from "../lib/states.js";
-import { Button, Heading, Tabs, Time } from "../lib/widgets.js";
+import { Heading, Paged, Tabs, Time } from "../lib/widgets.js";
 
 const VIEWS = { Waiting: AllInterrupts, Decided: AllDecisions, Grants };
 const LINKS = { Waiting: "#/inbox", Decided: "#/inbox?view=decided", Grants: "#/inbox?view=grants" };
@@ -27,23 +27,17 @@ function AllInterrupts() {
   if (!items.length)
     return html`<${Empty} title="Nothing is waiting"
       about="When an agent needs an approval or an answer, it appears here at once." />`;
-  return html`<${InterruptCards} interrupts=${items} About=${Requester} More=${FoldedBackground} />
+  return html`<${InterruptCards} interrupts=${items} About=${Requester} More=${ApprovalContext} />
     ${hasMore && html`<p class="muted">More appear as you answer these.</p>`}`;
 }
 
 function AllDecisions() {
   const decided = usePages("/interrupts", { status: "closed", kind: "approval" }, { poll: true });
-  const show = (items) =>
-    items.length
-      ? html`<${Decisions} interrupts=${items} />
-          ${decided.more && html`<div class="actions"><${Button} onClick=${decided.more}>Show more<//></div>`}`
-      : html`<${Empty} title="Nothing has been decided yet" about="Approvals appear here once they have closed." />`;
-  return html`<${Loaded} from=${decided}>${show}<//>`;
+  const empty = html`<${Empty} title="Nothing has been decided yet" about="Approvals appear here once they have closed." />`;
+  return html`<${Paged} pages=${decided} empty=${empty}>${(items) => html`<${Decisions} interrupts=${items} />`}<//>`;
 }
 
-const backgroundThat = (isOpen) => ({ interrupt }) =>
-  interrupt.kind === "approval" && html`<${Background} approval=${interrupt} isOpen=${isOpen} />`;
-const [FoldedBackground, OpenBackground] = [backgroundThat(false), backgroundThat(true)];
+const OpenContext = ({ interrupt }) => html`<${ApprovalContext} interrupt=${interrupt} isOpen />`;
 
 /** The page that a notice links to. Once the interrupt has closed, it shows how. */
 function OneInterrupt({ id }) {
@@ -52,7 +46,7 @@ function OneInterrupt({ id }) {
   const isListed = items?.some((it) => it.id === id);
   useEffect(() => void (isListed === false && interrupt.reload()), [isListed]);
   return html`<${Loaded} from=${interrupt}>
-    ${(it) => html`<${InterruptCards} interrupts=${[it]} About=${Requester} More=${OpenBackground} />`}
+    ${(it) => html`<${InterruptCards} interrupts=${[it]} About=${Requester} More=${OpenContext} />`}
   <//>`;
 }
 

@@ -1,6 +1,6 @@
 // Drafts a new agent from a description. The review has an address of its own, so Back returns to the description.
 
-import { DefinitionForm, fieldsOf, localZone } from "../agents/definition.js";
+import { DefinitionForm, definitionFields, localZone } from "../agents/definition.js";
 import { navigate } from "../lib/address.js";
 import { post, url } from "../lib/api.js";
 import { useDraft } from "../lib/drafts.js";
@@ -38,7 +38,7 @@ function Describe({ draft: { description, fields }, change }) {
 
   function review(agent) {
     drafting?.abort();
-    change({ fields: fieldsOf({ ...agent, status: "active" }) });
+    change({ fields: definitionFields({ ...agent, status: "active" }) });
     navigate(REVIEW);
   }
 

@@ -11,7 +11,7 @@ import { follow } from "../lib/stream.js";
 import { Badge, Button, Facts, Heading, Labelled, Section, Tabs, Time } from "../lib/widgets.js";
 import { Debugger } from "../runs/debugger.js";
 import { Failure } from "../runs/failure.js";
-import { Timeline } from "../runs/timeline.js";
+import { ExternalAgentsNotice, Timeline } from "../runs/timeline.js";
 
 export function RunPage({ id, tab }) {
   const { items: open } = useUpdates(useApp().interrupts);
@@ -69,7 +69,9 @@ function Summary({ run, original }) {
 function Overview({ run, graph, spans, checkpoints }) {
   const { output } = run;
   return html`${graph && html`<${GraphView} outline=${graph} name=${run.agent} checkpoints=${checkpoints} />`}
-    <${Section} title="Timeline"><${Timeline} run=${run} spans=${spans} checkpoints=${checkpoints} /><//>
+    <${Section} title="Timeline">
+      <${ExternalAgentsNotice} run=${run} spans=${spans} /><${Timeline} run=${run} spans=${spans} checkpoints=${checkpoints} />
+    <//>
     <div class="pair">
       <${Labelled} label="Input"><${Code} value=${checkpoints[0].input} /><//>
       ${output !== null &&

@@ -9,9 +9,9 @@ import { Icon } from "../lib/icons.js";
 import { html, useApp } from "../lib/preact.js";
 import { Empty, Loaded, Notice } from "../lib/states.js";
 import { Button, Facts, Heading, Section, Tabs } from "../lib/widgets.js";
-import { Breakdown, readDays, spend } from "../usage/breakdown.js";
+import { Breakdown, readDays } from "../usage/breakdown.js";
 import { Budgets } from "../usage/budgets.js";
-import { DayRange, GROUPS, MEASURES, sum } from "../usage/report.js";
+import { DayRange, GROUPS, MEASURES, spend, sum } from "../usage/report.js";
 
 const COUNTS = ["cost", "requests", "input_tokens", "output_tokens", "cached_tokens", "unpriced_requests", "estimated_requests"];
 

@@ -8,8 +8,7 @@ import { Dialog, Input, Submit, TextField } from "../lib/forms.js";
 import { html, useState } from "../lib/preact.js";
 import { Empty, Loaded, Notice } from "../lib/states.js";
 import { Button, Facts, Heading, PagedTable, Section } from "../lib/widgets.js";
-import { spend } from "../usage/breakdown.js";
-import { DayRange, MEASURES } from "../usage/report.js";
+import { DayRange, MEASURES, spend } from "../usage/report.js";
 
 const FIGURES = {
   Spend: spend,

@@ -1,19 +1,36 @@
 // A run's steps, model calls and tools on one time axis. A row opens to its input and output.
 
 import { visitNames } from "../graph/visits.js";
+import { getAll } from "../lib/api.js";
 import { Code } from "../lib/code.js";
+import { useData } from "../lib/data.js";
 import { cost, dollars, duration, number, secondsBetween, tokens } from "../lib/format.js";
 import { html, useApp } from "../lib/preact.js";
-import { Empty } from "../lib/states.js";
+import { Empty, Notice } from "../lib/states.js";
 import { Badge, Disclosure, Labelled, Tag, toneOf } from "../lib/widgets.js";
 import { Failure } from "./failure.js";
 import { ModelRequest } from "./request.js";
 
 const KINDS = { step: "Step", agent: "Delegate", model: "Model", tool: "Tool" };
+const FOR_ADMINS = "An admin also sees the system prompt, history, tools and settings.";
+const NOT_RECORDED = "The request itself was not recorded, so this shows only the new messages and the answer.";
+const EXTERNAL_KINDS = ["acp", "a2a", "agui"];
+
+/** Names the run's agents that work in another process, whose model requests the pool never sees. */
+export function ExternalAgentsNotice({ run, spans }) {
+  const agents = useData(() => getAll("/agents"), []).data ?? [];
+  const inRun = new Set([run.agent, run.speaker, ...spans.map(({ agent }) => agent)]);
+  const names = agents.filter(({ name, kind }) => inRun.has(name) && EXTERNAL_KINDS.includes(kind)).map(({ name }) => name);
+  if (!names.length) return null;
+  return html`<${Notice}>
+    The model requests of ${new Intl.ListFormat("en").format(names)} are made outside this pool, and are not disclosed to it.
+    Any tools, tokens and cost shown for them are what was reported.
+  <//>`;
+}
 
 export function Timeline({ run, spans, checkpoints }) {
   if (!spans.length) {
-    const title = run.status === "completed" ? "No step, model or tool was called" : "No step, model or tool has finished";
+    const title = run.status === "completed" ? "No step, model request or tool call was recorded" : "No step, model or tool has finished";
     return html`<${Empty} title=${title} />`;
   }
   const from = new Date(run.started_at ?? run.created_at).getTime();
@@ -66,7 +83,7 @@ function Details({ runId, span }) {
             <div class="stack">${input !== null && (isModel ? modelInput(input) : shown("Input", input))}</div>
             <div class="stack">${output !== null && (isModel ? modelOutput(output) : shown("Output", output))}</div>
           </div>
-          ${requestId && html`<p class="hint">An admin also sees the system prompt, history, tools and settings.</p>`}`}`;
+          ${isModel && html`<p class="hint">${requestId ? FOR_ADMINS : NOT_RECORDED}</p>`}`}`;
 }
 
 function tokenDetails({ input_tokens: input, output_tokens: output, cached_tokens: cached, reasoning_tokens: reasoning }) {

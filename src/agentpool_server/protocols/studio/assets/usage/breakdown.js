@@ -3,21 +3,17 @@
 import { withQuery } from "../lib/address.js";
 import { get } from "../lib/api.js";
 import { useData } from "../lib/data.js";
-import { cost, humanize, number, percent } from "../lib/format.js";
+import { humanize, number, percent } from "../lib/format.js";
 import { html, useState } from "../lib/preact.js";
 import { Loaded } from "../lib/states.js";
-import { Button, Table } from "../lib/widgets.js";
+import { ShowMore, Table } from "../lib/widgets.js";
 import { Chart } from "./chart.js";
-import { MEASURES, sum } from "./report.js";
+import { MEASURES, spend, sum } from "./report.js";
 
 const COLOURS = 5;
 const ROWS_AT_FIRST = 20;
 
 export const readDays = async (filters) => (await get("/usage", { ...filters, group_by: "day", limit: 10_000 })).items;
-
-/** The spend of an item of `GET /usage`. Without any price it is unknown, and not free. */
-export const spend = ({ requests, unpriced_requests, cost: known }) =>
-  cost({ requests, cost: unpriced_requests === requests ? null : known });
 
 /** `days` are the totals that `filters` select, and `groups` is the page of the same totals `by` a group. */
 export function Breakdown({ query, filters, range, by, measureName, days, groups, labelOf, dailyBudget }) {
@@ -63,6 +59,6 @@ export function Breakdown({ query, filters, range, by, measureName, days, groups
   return html`<div class="chart-frame"><${Loaded} from=${daysOfLargest}>${showChart}<//></div>
     <div class="numeric"><${Table} columns=${columns} rows=${rows.slice(0, shown)} id=${by} /></div>
     ${shown < rows.length
-      ? html`<div class="actions"><${Button} onClick=${() => setShown(shown * 4)}>Show more<//></div>`
+      ? html`<${ShowMore} onClick=${() => setShown(shown * 4)} />`
       : groups.next && html`<p class="hint">These are the ${number(rows.length)} with the highest spend. The export has all.</p>`}`;
 }

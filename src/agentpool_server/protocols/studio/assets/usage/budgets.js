@@ -3,7 +3,7 @@
 import { dollars, humanize, percent } from "../lib/format.js";
 import { Meter } from "../lib/meter.js";
 import { html, useState } from "../lib/preact.js";
-import { Badge, Button, Time } from "../lib/widgets.js";
+import { Badge, ShowMore, Time } from "../lib/widgets.js";
 
 const AT_FIRST = 6;
 const NEARLY_SPENT = 0.8;
@@ -16,8 +16,7 @@ export function Budgets({ budgets, labelOf }) {
   const sorted = budgets.toSorted((a, b) => (b.scope === "workspace") - (a.scope === "workspace") || shareOf(b) - shareOf(a));
   const card = (budget) => html`<${Budget} budget=${budget} label=${labelOf(budget.scope, budget.name)} />`;
   return html`<div class="cards">${sorted.slice(0, shown).map(card)}</div>
-    ${shown < budgets.length &&
-    html`<div class="actions"><${Button} onClick=${() => setShown(shown * 4)}>Show more budgets<//></div>`}`;
+    ${shown < budgets.length && html`<${ShowMore} onClick=${() => setShown(shown * 4)}>Show more budgets<//>`}`;
 }
 
 function Budget({ budget, label }) {

@@ -1,6 +1,6 @@
 // What a usage report can measure and be grouped by, and the days that it covers. The ledger's days are in UTC.
 
-import { dollars, number } from "../lib/format.js";
+import { cost, dollars, number } from "../lib/format.js";
 
 const DAY = 86_400_000;
 const MAX_BARS = 92;
@@ -16,6 +16,10 @@ export const MEASURES = {
   tokens: { of: (it) => it.input_tokens + it.output_tokens, show: number, tick: COMPACT.format },
   requests: { of: (it) => it.requests, show: number, tick: COMPACT.format },
 };
+
+/** The spend of an item of `GET /usage`. Without any price it is unknown, and not free. */
+export const spend = ({ requests, unpriced_requests, cost: known }) =>
+  cost({ requests, cost: unpriced_requests === requests ? null : known });
 
 export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 

@@ -10,14 +10,15 @@ import { decisionText, editedArguments } from "./answers.js";
 
 const EARLIER_DECISIONS = 5;
 
-export const Background = ({ approval, isOpen }) =>
+export const ApprovalContext = ({ interrupt: approval, isOpen }) =>
+  approval.kind === "approval" &&
   html`<${Disclosure} class="tool" summary="The conversation that led to it" startsOpen=${isOpen}>
-      <${Context} approval=${approval} />
+      <${Excerpt} approval=${approval} />
     <//>
     ${approval.tool &&
     html`<${Disclosure} class="tool" summary="Other decisions about this tool"><${OtherDecisions} approval=${approval} /><//>`}`;
 
-function Context({ approval: { id, requested_by: user } }) {
+function Excerpt({ approval: { id, requested_by: user } }) {
   const approval = useData(() => get(url`/approvals/${id}`), [id]);
   const line = (who, text) => html`<li><span class="label">${who}</span><p class="plain" dir="auto">${escapeInvisible(text)}</p></li>`;
   const lines = ({ role, node, parts }) =>

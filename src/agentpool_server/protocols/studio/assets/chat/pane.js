@@ -19,7 +19,7 @@ const PLACEHOLDERS = {
 };
 
 /** `wanted` is the agent that the address names. */
-export function NewTalk({ agents, wanted }) {
+export function NewChat({ agents, wanted }) {
   const { me } = useApp();
   const drafting = useDraft(`chat with ${wanted ?? ""}`, EMPTY_DRAFT);
   const name = drafting[0].agent ?? wanted ?? me.default_agent;
@@ -40,7 +40,7 @@ export function NewTalk({ agents, wanted }) {
 }
 
 /** `onActivity` is called when a run starts, waits or ends, and when the session turns out to be gone. */
-export function OpenTalk({ session, isDeleted, agents, search, onActivity }) {
+export function OpenChat({ session, isDeleted, agents, search, onActivity }) {
   const { me } = useApp();
   const conversation = useUpdates(useMemo(() => new Conversation(session, me.user), []));
   useAbortable((signal) => {
