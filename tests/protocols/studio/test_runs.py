@@ -1,14 +1,26 @@
+import json
 import re
 import uuid
+from contextlib import closing
 from datetime import date, timedelta
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.protocols.studio.conftest import step
+from tests.protocols.studio.conftest import go, step
+from tests.rest_api.client import Api
 from tests.support.upstream import Call, Hold, script
 
 pytestmark = pytest.mark.slow
+
+LOOP = """
+    from langgraph.graph import END, START, StateGraph
+    from typing_extensions import TypedDict
+
+    builder = StateGraph(TypedDict("State", {"text": str})).add_node("double", lambda it: {"text": it["text"] * 2})
+    builder.add_conditional_edges("double", lambda it: "double" if len(it["text"]) < 8 else END)
+    graph = builder.add_edge(START, "double").compile()
+"""
 
 
 @pytest.mark.soak
@@ -117,3 +129,21 @@ def test_runs_are_searched_and_filtered_by_an_address_that_back_keeps(visit, dae
     expect(page.locator("tbody tr")).to_have_count(1)
     page.get_by_label("To", exact=True).fill(str(today - timedelta(days=1)))
     expect(page.get_by_text("No run matches")).to_be_visible()
+
+
+@pytest.mark.soak
+def test_a_run_says_that_a_remote_agent_discloses_no_requests_and_numbers_langgraphs_rounds(visit, start_daemon):
+    far = start_daemon("agents: {far: {model: scripted}}", "--protocol", "a2a")
+    agents = {
+        "partner": {"type": "a2a", "url": f"{far.url}/a2a/far"},
+        "loop": {"type": "python", "import_path": "loop.graph"},
+    }
+    daemon = start_daemon(json.dumps({"agents": agents}), "--protocol", "studio", files={"loop.py": LOOP})
+    with closing(Api(daemon)) as api:
+        remote, looped = api.invoke("Hello", agent="partner"), api.invoke("ab", agent="loop")
+    assert remote["status"] == "completed"
+    page = visit(daemon, f"/runs/{remote['run_id']}")
+    expect(page.locator(".notice")).to_contain_text("The model requests of partner are made outside this pool")
+    go(page, f"/runs/{looped['run_id']}")
+    expect(page.locator(".span .name")).to_have_text(["Stepdouble · round 1", "Stepdouble · round 2"])
+    expect(page.locator(".notice")).to_have_count(0)
