@@ -168,6 +168,14 @@ async def test_an_address_that_keeps_failing_gets_no_more_guesses_but_keeps_what
     assert (await ask("unused", peer="192.0.2.7")).json()["user"] == "bob"
 
 
+async def test_a_strangers_guesses_behind_the_same_proxy_lock_out_no_strong_credential():
+    ask = daemon_with(
+        {"api_keys": [{"key": (key := "k3y-" * 8), "user": "ann"}]}, rate_limits={"failed_auth": "1/hour"}
+    )
+    answers = [await ask(each) for each in ("guess", "guess", "long guess" * 4, key)]
+    assert [answer.status_code for answer in answers] == [401, 429, 429, 200]
+
+
 @pytest.mark.parametrize(
     ("server", "complaint"),
     [

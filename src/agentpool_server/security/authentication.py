@@ -25,8 +25,8 @@ from starlette.requests import HTTPConnection
 from starlette.types import Message, Scope, Send
 
 from agentpool.accounts.keys import SECRET_PREFIX, KeyVerifier
-from agentpool.build.extensions import SignIn, import_sign_in
-from agentpool.errors import Forbidden, Unavailable
+from agentpool.build.extensions import import_sign_in
+from agentpool.errors import Forbidden, TooManyRequests, Unavailable
 from agentpool.manifest import Manifest, redact
 from agentpool.manifest.settings import AuthConfig
 from agentpool.requests import END_USER_PREFIX, Caller
@@ -42,6 +42,8 @@ SUBPROTOCOL = "bearer"
 """Browsers cannot set WebSocket headers, so they offer this subprotocol followed by the credential."""
 
 MAX_KNOWN_CREDENTIALS = 10_000
+STRONG_CREDENTIAL_LENGTH = 32
+"""A key this long counts as one that cannot be guessed. Stored keys and JWTs are longer."""
 RECHECK_INTERVAL = 10
 """Seconds between checks of an open connection's JWT, or of a credential that a custom function accepted."""
 STORED_KEY_RECHECK_INTERVAL = 0.5
@@ -77,7 +79,8 @@ class Authenticator:
     async def authenticate(self, connection: HTTPConnection) -> Caller:
         """Return the request's caller, and count a wrong credential against its address.
 
-        An address over the failure limit can use only the credentials that have already worked from it.
+        An address over the failure limit can use only credentials that cannot be guessed, or that have already worked
+        from it. It may be a proxy's, behind which one stranger would otherwise lock everyone out.
 
         Raises:
             Unauthenticated, TooManyRequests: The request has no valid credential.
@@ -89,8 +92,15 @@ class Authenticator:
             self._manifest().server.rate_limits.failed_auth, (address,), "wrong credentials from this address"
         )
         attempt = (address, _digest("\n".join(credentials)))
-        if credentials and attempt not in self._accepted:
-            await self._failures.check(quota)
+        try:
+            if credentials and attempt not in self._accepted:
+                await self._failures.check(quota)
+        except TooManyRequests:
+            # Without the connection the custom function, which may check a password, is not asked.
+            strong = [credential for credential in credentials if len(credential) >= STRONG_CREDENTIAL_LENGTH]
+            if not (strong and (caller := await self.identify(strong, None))):
+                raise
+            return caller
         if caller := await self.identify(credentials, connection):
             self._accepted[attempt] = None
             self._accepted.move_to_end(attempt)
@@ -111,7 +121,7 @@ class Authenticator:
         expiries = map(self._tokens.expiry_of, credentials_in(connection)) if self._tokens else ()
         return min([checked_at + RECHECK_INTERVAL, *(expiry for expiry in expiries if expiry > checked_at)])
 
-    async def identify(self, credentials: Sequence[str], connection: HTTPConnection) -> Caller | None:
+    async def identify(self, credentials: Sequence[str], connection: HTTPConnection | None) -> Caller | None:
         """Return the caller of the first valid credential, without counting failures.
 
         Raises:
@@ -140,7 +150,7 @@ class Authenticator:
             self._tokens = JwtVerifier(config.jwt)
         self._config, self._applied_manifest = config, manifest
 
-    async def _identify_one(self, credential: str, connection: HTTPConnection) -> Caller | None:
+    async def _identify_one(self, credential: str, connection: HTTPConnection | None) -> Caller | None:
         digest = _digest(credential)
         if owners := [caller for known, caller in self._keys if hmac.compare_digest(known, digest)]:
             return owners[0]
@@ -150,12 +160,14 @@ class Authenticator:
             if self._tokens and (caller := await self._tokens.identify(credential)):
                 return caller
         except Forbidden as error:
-            if self._custom and (caller := await self._call_custom(self._custom, credential, connection)):
+            if caller := await self._call_custom(credential, connection):
                 return caller
             raise Unauthenticated(str(error), INVALID_TOKEN) from None
-        return await self._call_custom(self._custom, credential, connection) if self._custom else None
+        return await self._call_custom(credential, connection)
 
-    async def _call_custom(self, custom: SignIn, credential: str, connection: HTTPConnection) -> Caller | None:
+    async def _call_custom(self, credential: str, connection: HTTPConnection | None) -> Caller | None:
+        if (custom := self._custom) is None or connection is None:
+            return None
         try:
             found = await run_in_thread("server.auth.custom", partial(custom, credential, connection))
             found = await found if inspect.isawaitable(found) else found
