@@ -66,7 +66,7 @@ from agentpool.store.journal import StepEdit
 from agentpool.store.knowledge import KnowledgeFile
 from agentpool.store.ledger import UsageQuery, UsageTotals
 from agentpool.store.memories import MemoryService, UserMemory
-from agentpool.store.notes import SessionNote, SessionNotes
+from agentpool.store.notes import SecretNotes, SessionNote, SessionNotes
 from agentpool.store.outbox import BudgetAddress, OutboxMessage, PushAddress
 from agentpool.tools.catalogue import CatalogueEntry, ToolCatalogue
 from agentpool.tools.mcp import McpServers
@@ -147,6 +147,7 @@ class PoolService:
         self.sessions = SessionService(database, manifest)
         self.files = runs.files
         self.notes = SessionNotes(database)
+        self.secret_notes = SecretNotes(database, manifest)
         self.feedback = FeedbackService(database)
         self.outbox = Outbox(database)
         self.approvals = ApprovalService(database)

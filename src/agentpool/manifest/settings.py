@@ -233,7 +233,7 @@ class StorageConfig(Config):
     encryption_key: Annotated[str, Field(min_length=32)] | None = Field(
         default=None,
         repr=False,
-        description="Encrypts users' OAuth tokens. PostgreSQL needs it. Default: a key in your home's state folder.",
+        description="Encrypts OAuth tokens and A2A webhooks. PostgreSQL needs it. Default: a key in your home folder.",
     )
 
 

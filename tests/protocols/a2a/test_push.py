@@ -59,6 +59,17 @@ async def test_configs_are_set_read_and_deleted_by_their_owner_alone(daemon, bin
     assert not webhooks.requests[dropped]
 
 
+async def test_a_webhook_is_stored_encrypted(daemon, webhooks):
+    async with connect(daemon) as client:
+        await send(client, "hello", task_push_notification_config={"url": (url := webhooks.new_url()), **SECRETS})
+    await async_wait_until(lambda: "completed" in states(webhooks, url))
+    stored = b"".join(path.read_bytes() for path in daemon.folder.glob(".agentpool/*.db*"))
+    assert [text in stored for text in (b"a2a.push", b"secret-token", b"secret-cred", url.encode())] == [
+        True,
+        *[False] * 3,
+    ]
+
+
 async def test_a_failure_is_retried_and_a_redirect_is_not_followed(daemon, webhooks):
     flaky, moved = webhooks.new_url(503), webhooks.new_url(307)
     async with connect(daemon) as client:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from agentpool.cancellation import in_background
 from agentpool.errors import NotFound, Unavailable
 from agentpool.service import OutboxMessage, PoolService, PushAddress, WebhookRequest
-from agentpool_server.protocols.a2a.push_notes import POSITION_NOTE, TAKEOVER_INTERVAL
+from agentpool_server.protocols.a2a.push_notes import POSITION_NOTE, SUBSCRIPTION_NOTE, TAKEOVER_INTERVAL
 from agentpool_server.shared.addresses import ClientAddress, example_node
 from agentpool_server.shared.jsonrpc import http_error_body
 from agentpool_server.shared.lazy import LazyEndpoint
@@ -87,6 +87,8 @@ def create_routes(service: PoolService) -> ProtocolRoutes:
 
 async def _load_for_subscriptions(service: PoolService, endpoint: LazyEndpoint[A2aApp]) -> None:
     """Load the endpoint once any run has a webhook, since this process may have to take over its notifications."""
+    with suppress(Unavailable):
+        await service.secret_notes.encrypt_earlier(SUBSCRIPTION_NOTE)
     while True:
         with suppress(NotFound, Unavailable):
             if await service.notes.find(None, POSITION_NOTE):

@@ -35,7 +35,7 @@ RETRY_FOR = timedelta(minutes=2)
 
 
 class PushSubscription(BaseModel):
-    """A client's webhook for one task. It is stored as a session note, so keep the field names."""
+    """A client's webhook for one task. It is stored as a secret note, so keep the field names."""
 
     id: str
     task_id: str
@@ -80,8 +80,11 @@ class PushNotifications:
     def __init__(self, service: PoolService) -> None:
         self._runner = service.runs
         self._notes = service.notes
+        self._secrets = service.secret_notes
         self._screen = UrlScreen(service.manifest.server.allow_private_urls)
         self._followers: dict[str, asyncio.Task[None]] = {}
+        self._unreadable: set[str] = set()
+        """The keys of subscriptions that another key encrypted, which are tried again only after a restart."""
         self._outbox = service.outbox
 
     @asynccontextmanager
@@ -124,13 +127,13 @@ class PushNotifications:
         session_id, key = run.session_id, subscription.key
         await self._notes.put(session_id, PROCESS_NOTE, key, self._runner.process_id)
         await self._notes.put(session_id, POSITION_NOTE, key, position)
-        await self._notes.put(session_id, SUBSCRIPTION_NOTE, key, subscription.model_dump(mode="json"))
+        await self._secrets.put(session_id, SUBSCRIPTION_NOTE, key, subscription.model_dump(mode="json"))
         self._start_following(session_id, subscription, position)
         return subscription
 
     async def subscriptions(self, caller: Caller, run: Run) -> list[PushSubscription]:
-        notes = await self._notes.find(caller, SUBSCRIPTION_NOTE, session_id=run.session_id)
-        in_session = (PushSubscription.model_validate(note.value) for note in notes)
+        stored = await self._secrets.find(caller, SUBSCRIPTION_NOTE, run.session_id)
+        in_session = map(PushSubscription.model_validate, stored)
         return [s for s in in_session if (s.task_id, s.owner.user) == (run.id, caller.user)]
 
     async def unsubscribe(self, run: Run, subscription: PushSubscription) -> None:
@@ -146,7 +149,8 @@ class PushNotifications:
 
     async def _take_over_orphans(self) -> None:
         """Follow the unfinished subscriptions that no living process follows."""
-        unfinished = [note for note in await self._notes.find(None, POSITION_NOTE) if note.key not in self._followers]
+        positions = await self._notes.find(None, POSITION_NOTE)
+        unfinished = [note for note in positions if not (note.key in self._followers or note.key in self._unreadable)]
         if not unfinished:
             return
         processes = {note.key: note.value for note in await self._notes.find(None, PROCESS_NOTE)}
@@ -164,10 +168,12 @@ class PushNotifications:
         positions = await self._notes.find(None, POSITION_NOTE, key=key)
         if subscription and positions and key not in self._followers:
             self._start_following(session_id, subscription, positions[0].value)
+        elif not subscription:
+            self._unreadable.add(key)
 
     async def _load(self, session_id: str, key: str) -> PushSubscription | None:
-        notes = await self._notes.find(None, SUBSCRIPTION_NOTE, session_id=session_id, key=key)
-        return PushSubscription.model_validate(notes[0].value) if notes else None
+        stored = await self._secrets.find(None, SUBSCRIPTION_NOTE, session_id, key)
+        return PushSubscription.model_validate(stored[0]) if stored else None
 
     def _start_following(self, session_id: str, subscription: PushSubscription, position: int) -> None:
         def forget(follower: asyncio.Task[None]) -> None:
@@ -175,6 +181,7 @@ class PushNotifications:
                 del self._followers[subscription.key]
 
         self._stop_following(subscription)
+        self._unreadable.discard(subscription.key)
         self._followers[subscription.key] = asyncio.create_task(self._follow(session_id, subscription, position))
         self._followers[subscription.key].add_done_callback(forget)
 
