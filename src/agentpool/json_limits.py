@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from itertools import accumulate
+from typing import Any
+
+from pydantic_core import from_json
 
 from agentpool.errors import InvalidRequest
+from agentpool.messages import as_dict, as_list
+
+PARTS_PER_MESSAGE = 3
+"""A body may hold this many times `server.max_messages` parts, calls and tools in all."""
 
 _SLICE = 2**16
 _PADDING = b" \t\r\n\xef\xbb\xbf"
@@ -22,7 +29,8 @@ class JsonMeter:
     Data that does not start with a bracket is ignored.
     """
 
-    def __init__(self, max_depth: int, max_values: int) -> None:
+    def __init__(self, max_depth: int, max_values: int, max_messages: int) -> None:
+        self._max_messages = max_messages
         self._max_depth = max_depth
         self._max_values = max_values
         self._depth = self._values = 0
@@ -41,10 +49,31 @@ class JsonMeter:
 
     def check_embedded(self, text: str) -> None:
         """Add the values of a string that will be parsed as JSON too. Raises `InvalidRequest`."""
-        inner = JsonMeter(len(text), self._max_values)
+        inner = JsonMeter(len(text), self._max_values, self._max_messages)
         inner._values = self._values
         inner.check(text.encode(errors="replace"))
         self._values = inner._values
+
+    def check_conversation(self, body: bytes) -> None:
+        """Count the messages and parts in the measured body of a chat API, which cost far more to validate than other
+        values. Raises `InvalidRequest`.
+        """
+        if self._values <= self._max_messages:
+            return
+        try:
+            fields = as_dict(from_json(body))
+        except ValueError:
+            return
+        check_message_count(
+            max(len(as_list(fields.get(name))) for name in ("messages", "input", "items")), self._max_messages
+        )
+        entries = _entries_of([fields])
+        parts = _entries_of(entries)
+        nested = sum(len(as_list(as_dict(part).get("content"))) for part in parts)
+        if len(entries) + len(parts) + nested > (limit := (1 + PARTS_PER_MESSAGE) * self._max_messages):
+            raise InvalidRequest(
+                f"The request has over {limit} messages, parts, calls and tools, which server.max_messages allows."
+            )
 
     def _punctuation(self, chunk: bytes) -> bytes:
         """Return the commas and brackets outside strings. Brackets become signed bytes: 1 to open, -1 to close."""
@@ -64,6 +93,16 @@ class JsonMeter:
         self._values += opened + len(punctuation) - len(steps)  # a value follows each opening bracket and each comma
         if self._values > self._max_values:
             raise InvalidRequest(f"The JSON has over {self._max_values} values, which server.max_json_values allows.")
+
+
+def _entries_of(objects: list[Any]) -> list[Any]:
+    """The entries of all arrays in these objects' fields."""
+    return [entry for each in objects for value in as_dict(each).values() for entry in as_list(value)]
+
+
+def check_message_count(count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequest(f"The request has over {limit} messages, which server.max_messages allows.")
 
 
 def check_embedded_json(text: str) -> None:

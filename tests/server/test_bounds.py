@@ -1,5 +1,6 @@
 """Bounds on requests and connections, on a daemon whose memory and open files are capped."""
 
+import itertools
 import json
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+from agentpool.decoding import well_formed
 from tests.security.team import starts
 from tests.support.daemon import DEADLINE, child_env, free_port, is_listening, run_cli, wait_until, write_manifest
 from tests.support.upstream import Call, Hold, Say, script
@@ -71,6 +73,20 @@ def test_too_many_messages_are_refused(daemon):
     assert chat(daemon.url, *[user("Hi")] * 50).status_code == 200
     refused = chat(daemon.url, *[user("Hi")] * 51)
     assert (refused.status_code, "max_messages" in refused.text) == (400, True)
+
+
+def test_messages_and_parts_are_counted_before_any_is_validated(daemon):
+    bodies = {"messages": [0] * 51}, {"input": [{"content": [0] * 200}]}, {"tools": [0] * 201}
+    for path, body in itertools.product([CHAT, "/v1/messages", "/v1/responses", "/agui/desk", "/vercel/desk"], bodies):
+        refused = httpx2.post(daemon.url + path, json=body)
+        assert (refused.status_code, "max_messages" in refused.text) == (400, True), path
+
+
+def test_only_a_lone_half_of_a_surrogate_pair_is_replaced(daemon):
+    text = "\ud83d \ude00 \ud83d\U0001f600 \\ud83d\ude00 \\\ud83d"
+    body = json.dumps({"model": "desk", "messages": [user(text)]})
+    reply = httpx2.post(daemon.url + CHAT, content=body, headers=JSON, timeout=DEADLINE).json()
+    assert reply["choices"][0]["message"]["content"] == f"desk says: {well_formed(text)}"
 
 
 @pytest.mark.soak

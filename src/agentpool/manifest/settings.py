@@ -283,7 +283,7 @@ class ServerConfig(Config):
     max_connections: PositiveInt = Field(default=50_000, description="Open connections of clients, in one process.")
 
     def json_meter(self) -> JsonMeter:
-        return JsonMeter(self.max_json_depth, self.max_json_values)
+        return JsonMeter(self.max_json_depth, self.max_json_values, self.max_messages)
 
     def for_reload(self, running: ServerConfig) -> ServerConfig:
         """The running settings, with the new credentials and rate limits. A reload never removes `auth`."""

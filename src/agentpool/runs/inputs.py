@@ -12,6 +12,7 @@ from agentpool.agents.agent import Agent
 from agentpool.agents.attachments import file_note
 from agentpool.agents.memory import Compactor
 from agentpool.errors import InvalidRequest, RunError
+from agentpool.json_limits import check_message_count
 from agentpool.manifest.prompts import CommandConfig
 from agentpool.manifest.settings import ServerConfig
 from agentpool.messages import ChatMessage, File, Message, Text
@@ -71,8 +72,7 @@ def with_prompt_version(node: AnyNode, request: RunRequest) -> RunRequest:
 
 def check_size(server: ServerConfig, node: AnyNode, request: RunRequest) -> None:
     """Raises `InvalidRequest` if there are too many messages, or too many values in text that the node will parse."""
-    if len(request.messages) > server.max_messages:
-        raise InvalidRequest(f"The request has over {server.max_messages} messages, which server.max_messages allows.")
+    check_message_count(len(request.messages), server.max_messages)
     if node.contract.request:
         server.json_meter().check(input_of(request, request.messages).text.lstrip().encode())
 

@@ -254,4 +254,5 @@ def select_tools(
         raise InvalidBody(f"tool_choice: {unknown} is not one of the request's tools.", "tool_choice")
     if choice.mode == "required" and not required:
         raise InvalidBody("tool_choice: A call is required, but the request has no tools.", "tool_choice")
-    return tuple(tool for name, tool in offered.items() if name in allowed), required
+    chosen = set(allowed)
+    return tuple(tool for name, tool in offered.items() if name in chosen), required

@@ -27,6 +27,7 @@ from agentpool.errors import (
     TooManyRequests,
     Unavailable,
 )
+from agentpool.json_limits import request_meter
 from agentpool.requests import Caller
 from agentpool.service import PoolService
 from agentpool_server.shared.addresses import ClientAddress
@@ -41,7 +42,10 @@ NO_STORE = {"cache-control": "no-store"}
 NO_RETRY = {"x-should-retry": "false"}
 """OpenAI's and Anthropic's SDKs retry a failed POST without an idempotency key, which would run the agent again."""
 
-_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONE_SURROGATE = re.compile(
+    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
+)
 _ERROR_STATUS = {
     InvalidRequest: 400,
     Forbidden: 403,
@@ -168,9 +172,26 @@ def status_of(error: AgentPoolError | Failure) -> int:
 
 async def read_body(request: Request, model: type[Body]) -> Body:
     """Validate a JSON body, treating an empty body as `{}`. Raises `InvalidBody` for the first invalid field."""
+    return _parse_body(await _json_of(request), model)
+
+
+async def read_chat_body(request: Request, model: type[Body]) -> Body:
+    """Like `read_body`, for a body with messages. Too many are refused before any is validated."""
+    body = await _json_of(request)
+    if meter := request_meter.get():
+        meter.check_conversation(body)
+    return _parse_body(body, model)
+
+
+async def _json_of(request: Request) -> bytes:
+    """JavaScript clients may truncate a string inside a surrogate pair, and pydantic's parser rejects the lone half."""
     body = (await request.body()).removeprefix(b"\xef\xbb\xbf") or b"{}"
-    # JavaScript clients may truncate a string inside a surrogate pair, and pydantic's parser rejects the lone half.
-    body = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], body)
+    if not _SURROGATE.search(body):
+        return body
+    return _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", rb"\u005c"))  # now each backslash starts an escape
+
+
+def _parse_body(body: bytes, model: type[Body]) -> Body:
     try:
         return model.model_validate_json(body)
     except ValidationError as error:

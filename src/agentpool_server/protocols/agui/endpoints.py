@@ -31,7 +31,7 @@ from agentpool_server.protocols.agui.messages import (
 from agentpool_server.shared.files import MAX_INLINE_SIZE
 from agentpool_server.shared.sessions import find_session, interrupt_in, interrupts_to_answer
 from agentpool_server.shared.streams import EventStream, finished_stream
-from agentpool_server.shared.web import NO_STORE, caller_of, json_response, read_body
+from agentpool_server.shared.web import NO_STORE, caller_of, json_response, read_chat_body
 
 _AttributedMessages = list[tuple[Message, str | None]]
 """Messages, each with the session id of the member or subagent that wrote it, or None for the root session."""
@@ -148,7 +148,7 @@ async def serve_run(service: PoolService, request: Request) -> Response:
     """Resume the thread's waiting run, start a new run, or send a snapshot if the request has nothing new."""
     runner, caller = service.runs, caller_of(request)
     node = service.nodes_for(caller)[request.path_params["name"]]
-    body = await read_body(request, ag.RunAgentInput)
+    body = await read_chat_body(request, ag.RunAgentInput)
     run_request = read_request(body, node.name, caller)
     session = await find_session(service, caller, body.thread_id)
     thread, stored_state = (AguiThread(service, caller, session), session.state) if session else (None, None)

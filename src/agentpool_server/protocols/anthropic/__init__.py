@@ -19,7 +19,7 @@ from agentpool_server.protocols.anthropic.request import MessagesRequest, in_cla
 from agentpool_server.shared.addresses import ClientAddress, curl_command, example_node
 from agentpool_server.shared.chat import serve_chat_turn, session_in
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
-from agentpool_server.shared.web import ProtocolRoutes, caller_of, is_for_anthropic, read_body, read_query
+from agentpool_server.shared.web import ProtocolRoutes, caller_of, is_for_anthropic, read_chat_body, read_query
 
 
 def create_routes(service: PoolService) -> ProtocolRoutes:
@@ -44,7 +44,7 @@ class MessagesEndpoints:
         self._service = service
 
     async def create(self, request: Request) -> Response:
-        body = await read_body(request, MessagesRequest)
+        body = await read_chat_body(request, MessagesRequest)
         run_request = self._run_request(request, body)
         reply = StreamedAnthropicReply if body.stream else WholeAnthropicReply
         return await serve_chat_turn(
@@ -55,7 +55,7 @@ class MessagesEndpoints:
         )
 
     async def count_tokens(self, request: Request) -> Response:
-        run_request = self._run_request(request, await read_body(request, MessagesRequest))
+        run_request = self._run_request(request, await read_chat_body(request, MessagesRequest))
         return JSONResponse({"input_tokens": self._service.runs.estimate_tokens(run_request)})
 
     def _run_request(self, request: Request, body: MessagesRequest) -> RunRequest:

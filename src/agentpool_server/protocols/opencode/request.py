@@ -17,7 +17,7 @@ from agentpool.requests import Caller
 from agentpool.service import AnyNode, PoolService, Runner, SessionFolder, VisibleNodes
 from agentpool_server.protocols.opencode.feed import OpenCodeFeeds
 from agentpool_server.protocols.opencode.transcript import OpenCodeMessage, load_messages
-from agentpool_server.shared.web import caller_of, read_body, read_query
+from agentpool_server.shared.web import caller_of, read_chat_body, read_query
 
 
 class OpenCodeModel(BaseModel):
@@ -71,7 +71,7 @@ class OpenCodeRequest:
         return await load_messages(self.service, self.caller, session, await self.directory(session))
 
     async def body(self, model: type[Model]) -> Model:
-        return await read_body(self.http, model)
+        return await read_chat_body(self.http, model)
 
     def query(self, model: type[Model]) -> Model:
         return read_query(self.http, model)

@@ -21,7 +21,14 @@ from agentpool_server.shared.addresses import ClientAddress, example_node, use_c
 from agentpool_server.shared.chat_approvals import TextReplyReader
 from agentpool_server.shared.sessions import cancel_all, interrupt_in
 from agentpool_server.shared.streams import EventStream, SegmentEvents
-from agentpool_server.shared.web import NO_STORE, SESSION_HEADER, ProtocolRoutes, caller_of, json_response, read_body
+from agentpool_server.shared.web import (
+    NO_STORE,
+    SESSION_HEADER,
+    ProtocolRoutes,
+    caller_of,
+    json_response,
+    read_chat_body,
+)
 
 PREFIX = "/vercel"
 
@@ -48,7 +55,7 @@ class UiChatEndpoints:
 
     async def send(self, request: Request) -> Response:
         caller, node = self._caller_and_node(request)
-        body = await read_body(request, UiChatRequest)
+        body = await read_chat_body(request, UiChatRequest)
         run_request, continued = body.run_request(node, caller), body.continued
         has_results = continued is body.messages[-1] and bool(run_request.latest)
         if continued and continued.answers and not has_results:

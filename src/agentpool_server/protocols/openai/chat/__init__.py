@@ -12,11 +12,11 @@ from agentpool_server.protocols.openai.chat.request import CompletionRequest
 from agentpool_server.protocols.openai.errors import find_model
 from agentpool_server.shared.chat import serve_chat_turn, session_in
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
-from agentpool_server.shared.web import caller_of, read_body
+from agentpool_server.shared.web import caller_of, read_chat_body
 
 
 async def create_completion(service: PoolService, request: Request) -> Response:
-    body = await read_body(request, CompletionRequest)
+    body = await read_chat_body(request, CompletionRequest)
     caller = caller_of(request, end_user=body.user)
     run_request = RunRequest(
         node=find_model(service, caller, body.model).name,

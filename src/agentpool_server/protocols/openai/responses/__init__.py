@@ -56,7 +56,7 @@ from agentpool_server.shared.web import (
     InvalidBody,
     caller_of,
     json_response,
-    read_body,
+    read_chat_body,
     read_query,
     while_connected,
 )
@@ -88,7 +88,7 @@ class ResponseEndpoints:
         ]
 
     async def create(self, request: Request) -> Response:
-        body = await read_body(request, ResponseRequest)
+        body = await read_chat_body(request, ResponseRequest)
         caller = caller_of(request, end_user=body.user)
         body.input = await resolve_references(self._service, caller, body.input)
         starter = ResponseStarter(self._service, caller, body, request.headers.get("user-agent", ""))

@@ -36,7 +36,7 @@ from agentpool_server.protocols.openai.responses.stored import (
 )
 from agentpool_server.shared.chat_approvals import without_approvals
 from agentpool_server.shared.sessions import interrupts_to_answer
-from agentpool_server.shared.web import InvalidBody, caller_of, json_response, read_body
+from agentpool_server.shared.web import InvalidBody, caller_of, json_response, read_chat_body
 
 
 class NewConversation(BaseModel):
@@ -72,7 +72,7 @@ class ConversationEndpoints:
         return [Route(path, with_error_params(endpoint), methods=[method]) for method, path, endpoint in endpoints]
 
     async def create(self, request: Request) -> Response:
-        body, caller = await read_body(request, NewConversation), caller_of(request)
+        body, caller = await read_chat_body(request, NewConversation), caller_of(request)
         instructions, messages = _parse_items(await resolve_references(self._service, caller, body.items or ()), ())
         session = await self._sessions.create(caller, metadata=body.metadata)
         try:
@@ -86,7 +86,7 @@ class ConversationEndpoints:
         return _conversation_response(await self._find(request))
 
     async def update(self, request: Request) -> Response:
-        body, session = await read_body(request, ConversationUpdate), await self._find(request)
+        body, session = await read_chat_body(request, ConversationUpdate), await self._find(request)
         return _conversation_response(
             await self._sessions.update(caller_of(request), session.id, metadata=body.metadata or {})
         )
@@ -100,7 +100,7 @@ class ConversationEndpoints:
         return page_response(await self._items(caller_of(request), await self._find(request)), request)
 
     async def add_items(self, request: Request) -> Response:
-        body, caller = await read_body(request, NewConversationItems), caller_of(request)
+        body, caller = await read_chat_body(request, NewConversationItems), caller_of(request)
         session = await self._find(request)
         sent = await resolve_references(self._service, caller, body.items)
         instructions, messages = _parse_items(sent, (await self._sessions.history(caller, session.id)).messages)
