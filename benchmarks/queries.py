@@ -23,14 +23,17 @@ from urllib.parse import quote
 
 import psycopg
 import stores
+from alembic import command
+from alembic.config import Config
 from connection import BadReply, Connection, fetch
 from harness import HERE, Server, drive, mock, parser_for, print_table, serve_command, serving
 from load_client import Load, cpu_seconds
+from sqlalchemy import MetaData, NullPool, create_engine
 
 sys.path.append(str(HERE.parent))
 
+from agentpool.store import migrations
 from agentpool.store.location import database_at
-from agentpool.store.postgres.copying import copy_pool
 from agentpool.store.search_index import catch_up
 from tests.support.postgres import Postgres
 
@@ -177,24 +180,48 @@ def manifest() -> dict[str, Any]:
     return {"server": {"auth": {"api_keys": keys}}, "agents": {name: {"model": "scripted"} for name in AGENTS}}
 
 
+def copy_unmigrated(path: Path, url: str) -> None:
+    """Give an empty PostgreSQL database the tables of 0.1.0, with the rows of such a file."""
+    with create_engine(url.replace("postgresql:", "postgresql+psycopg:"), poolclass=NullPool).begin() as connection:
+        config = Config(attributes={"connection": connection, "version_table": migrations.version.name})
+        config.set_main_option("script_location", str(migrations.FOLDER))
+        command.upgrade(config, "0001")
+        (metadata := MetaData()).reflect(connection, only=lambda name, _: name != migrations.version.name)
+    with closing(sqlite3.connect(path)) as source, psycopg.connect(url, autocommit=True) as target:
+        for table in metadata.sorted_tables:
+            columns = ", ".join(f'"{column.name}"' for column in table.c)
+            with target.cursor().copy(f"COPY {table.name} ({columns}) FROM STDIN".encode()) as copy:
+                for row in source.execute(f"SELECT {columns} FROM {table.name}"):
+                    copy.write_row(row)
+            if "number" in table.c:
+                last = f"SELECT setval(pg_get_serial_sequence(%s, 'number'), max(number)) FROM {table.name}"
+                target.execute(last.encode(), [table.name])
+    vacuum(url)
+
+
+def vacuum(url: str) -> None:
+    """As autovacuum soon would."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute("VACUUM ANALYZE")
+
+
 def report_queries(agentpool: str, folder: Path, total: int, on_postgres: bool) -> Iterator[str]:
     session, url = fill(folder / "large.db", total), f"sqlite:///{folder / 'large.db'}"
-    migration, indexing = asyncio.run(upgrade(url))
-    print_table(
-        (f"Upgrading {total:,} runs on SQLite", "Measured", "Limit"),
-        ("The migration", f"{migration:.1f} s", f"{MIGRATION_LIMIT_S} s"),
-        ("Indexing for search, afterwards", f"{indexing:.1f} s", ""),
-    )
-    if migration > MIGRATION_LIMIT_S:
-        yield "the migration"
     (folder / "queries.yml").write_text(json.dumps(manifest()))
     with ExitStack() as stack:
         if on_postgres:
-            url = stack.enter_context(Postgres(shared_buffers="512MB")).new_database()
-            target: Any = database_at(url, folder)
-            copy_pool(folder / "large.db", target)
-            with psycopg.connect(url, autocommit=True) as connection:
-                connection.execute("VACUUM")  # as autovacuum soon would
+            url = stack.enter_context(Postgres(shared_buffers="512MB", fsync="on")).new_database()
+            copy_unmigrated(folder / "large.db", url)
+        migration, indexing = asyncio.run(upgrade(url))
+        print_table(
+            (f"Upgrading {total:,} runs", "Measured", "Limit"),
+            ("The migration", f"{migration:.1f} s", f"{MIGRATION_LIMIT_S} s"),
+            ("Indexing for search, afterwards", f"{indexing:.1f} s", ""),
+        )
+        if migration > MIGRATION_LIMIT_S:
+            yield "the migration"
+        if on_postgres:
+            vacuum(url)
         daemon = stack.enter_context(
             serving([agentpool, "serve", str(folder / "queries.yml"), "--protocol", "rest", "--db", url])
         )
@@ -208,10 +235,10 @@ def report_queries(agentpool: str, folder: Path, total: int, on_postgres: bool) 
 def report_events(agentpool: str, folder: Path) -> Iterator[str]:
     """The pages of the events table and its index, for replies of 200 tokens that stream side by side."""
     load = Load(0, tokens=200, delay_ms=50, requests=40, concurrency=40)
-    command = serve_command(agentpool, HERE / "bench.yml", folder / "events.db", "openai")
+    serve = serve_command(agentpool, HERE / "bench.yml", folder / "events.db", "openai")
     with (
         mock("upstream") as upstream,
-        serving(command, {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}) as daemon,
+        serving(serve, {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}) as daemon,
     ):
         drive("slow replies", load, daemon)
     with closing(sqlite3.connect(folder / "events.db")) as connection:
@@ -231,7 +258,7 @@ def report_events(agentpool: str, folder: Path) -> Iterator[str]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--runs", type=int, default=200_000, help="how many runs the database holds; 20,000 or more")
-    parser.add_argument("--postgres", action="store_true", help="time the queries on PostgreSQL")
+    parser.add_argument("--postgres", action="store_true", help="time the upgrade and the queries on PostgreSQL")
     parser.add_argument("--only", choices=("queries", "events"))
     args = parser.parse_args()
     over: list[str] = []
