@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from agentpool import AgentPool
-from agentpool.store import compaction, schema, user_data
+from agentpool.store import schema, user_data
 from tests.accounts.clients import Shop, note_of, postgres_in_soak
 from tests.support.daemon import async_wait_until
 from tests.support.postgres import Postgres, query
@@ -121,7 +121,7 @@ async def test_erasure_also_removes_what_was_deleted_earlier(shop):
 
 
 async def test_an_erasure_that_leaves_text_in_the_file_fails_and_can_be_repeated(shop, monkeypatch):
-    monkeypatch.setattr(compaction, "READER_TIMEOUT", 0)
+    monkeypatch.setattr(user_data, "READER_TIMEOUT", 0)
     await shop.ann.invoke(MARK)
     path = shop.pool.service.database_file
     with closing(sqlite3.connect(path, isolation_level=None)) as reader:

@@ -7,7 +7,7 @@ import pytest
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
-from agentpool.knowledge.chunks import MAX_CHUNK_LENGTH, chunks_of
+from agentpool.knowledge.documents import MAX_CHUNK_LENGTH, chunks_of
 from tests.knowledge.conftest import ready, search, sources
 from tests.knowledge.documents import pdf
 from tests.support.runs import LOCAL

@@ -14,9 +14,9 @@ from agentpool.automation.stored_agents import delete_agent
 from agentpool.errors import Forbidden, NotFound, Unavailable
 from agentpool.manifest import Manifest
 from agentpool.requests import Caller
-from agentpool.store import api_keys, audit, compaction, locks, stored_agents, user_data
+from agentpool.store import api_keys, audit, locks, stored_agents, user_data
 from agentpool.store.database import Database
-from agentpool.store.user_data import USER_TABLES, Owner
+from agentpool.store.user_data import USER_TABLES, DataOwner
 
 ROWS_PER_BATCH = 100
 
@@ -41,7 +41,7 @@ class UserService:
 
     async def export(self, caller: Caller, user: str) -> AsyncIterator[ExportBatch]:
         """Raises `NotFound` unless the caller is that user, or is an admin and the store has data of the user."""
-        owner = Owner(caller.workspace, user)
+        owner = DataOwner(caller.workspace, user)
         if user != caller.user:
             await self._check_known(caller, owner)
             await self._database.write(audit.record, "user.exported", caller, user, user=user)
@@ -56,15 +56,15 @@ class UserService:
         """
         if not caller.is_admin:
             raise Forbidden("Only an admin may erase a user.")
-        owner = Owner(caller.workspace, user)
+        owner = DataOwner(caller.workspace, user)
         await self._check_known(caller, owner)
         await asyncio.shield(self._erase(caller, owner))  # a client that gives up must not leave it half done
 
-    async def _check_known(self, caller: Caller, owner: Owner) -> None:
+    async def _check_known(self, caller: Caller, owner: DataOwner) -> None:
         if not (caller.is_admin and await self._database.read(user_data.is_known, owner)):
             raise NotFound(f"There is no data of the user {owner.user!r} in the workspace {owner.workspace!r}.")
 
-    async def _batches(self, owner: Owner) -> AsyncIterator[ExportBatch]:
+    async def _batches(self, owner: DataOwner) -> AsyncIterator[ExportBatch]:
         for source in (each for each in USER_TABLES if each.exported):
             keys, is_empty = await self._database.read(user_data.keys_of_rows, source, owner), True
             for start in range(0, len(keys), ROWS_PER_BATCH):
@@ -76,7 +76,7 @@ class UserService:
             if is_empty:
                 yield ExportBatch(source.table.name, [])
 
-    async def _erase(self, caller: Caller, owner: Owner) -> None:
+    async def _erase(self, caller: Caller, owner: DataOwner) -> None:
         if await self._database.sync(_begin_erasure, caller, owner):
             await asyncio.sleep(MAX_STALENESS)  # until no process accepts the keys
         while await self._database.write(user_data.delete_some_sessions, owner):
@@ -86,14 +86,14 @@ class UserService:
         await self._database.sync(_finish_erasure, caller, owner, self._manifest())
         self._database.on_change()
         try:
-            await compaction.purge_deleted(self._database)
+            await user_data.purge_deleted(self._database)
         except Unavailable as error:
             raise Unavailable(
                 f"The user's rows are deleted, but their text may remain in the file. Erase again. {error}"
             ) from error
 
 
-def _begin_erasure(connection: Connection, caller: Caller, owner: Owner) -> bool:
+def _begin_erasure(connection: Connection, caller: Caller, owner: DataOwner) -> bool:
     """Returns whether the user had a key to revoke."""
     locks.lock(connection, "keys", owner.workspace)
     # This entry also keeps the user known, so that an erasure that was interrupted can be repeated.
@@ -104,7 +104,7 @@ def _begin_erasure(connection: Connection, caller: Caller, owner: Owner) -> bool
     return bool(keys)
 
 
-def _finish_erasure(connection: Connection, caller: Caller, owner: Owner, manifest: Manifest) -> None:
+def _finish_erasure(connection: Connection, caller: Caller, owner: DataOwner, manifest: Manifest) -> None:
     for agent in stored_agents.created_by(connection, owner.workspace, owner.user):
         is_replaced = agent.name in (*manifest.agents, *manifest.teams, *manifest.graphs)
         delete_agent(

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import httpx2
 from sqlalchemy import Connection
@@ -21,7 +21,7 @@ from agentpool.errors import NotFound
 from agentpool.ids import stable_id
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import AlertConfig, ChannelConfig
-from agentpool.messages import as_json, as_text, now, parse_if_json
+from agentpool.messages import as_dict, as_json, as_text, now, parse_if_json
 from agentpool.nodes.node import HostContext, HostLookup
 from agentpool.records import AlertCheck, Run
 from agentpool.store import firings, outbox, shared_timestamps
@@ -145,7 +145,7 @@ def _check(alert: AlertConfig, outcome: Run | str) -> AlertCheck:
 def _metric_value(metric: str, answer: Any) -> float | None:
     value = parse_if_json(as_json(answer))
     for name in metric.split("."):
-        value = cast("dict[str, Any]", value).get(name) if isinstance(value, dict) else None
+        value = as_dict(value).get(name)
     with suppress(OverflowError):
         if isinstance(value, int | float) and math.isfinite(value):
             return float(value)

@@ -15,7 +15,7 @@ from agentpool.interrupts import Interrupt
 from agentpool.messages import as_json, as_text
 from agentpool.nodes.node import HostContext, HostLookup
 from agentpool.runs import approvals
-from agentpool.store import daemon_address, interrupts
+from agentpool.store import interrupts, shared_timestamps
 from agentpool.store.outbox import ApprovalAddress, OutboxMessage
 from agentpool.urls import UrlScreen
 
@@ -35,12 +35,12 @@ class ApprovalNotifier:
 
     async def record_daemon(self, url: str) -> None:
         """Store this daemon's address, for the links of every process that shares its database."""
-        await daemon_address.record(self._hosts().storage, url)
+        await shared_timestamps.record_daemon_url(self._hosts().storage, url)
 
     async def link_to(self, approval: Interrupt) -> str:
         """The address that opens an approval in Studio: at `server.public_url`, or at the daemon that started last."""
         host = self._hosts()
-        return f"{await daemon_address.base_url(host.storage, host.manifest)}/studio/inbox/{approval.id}"
+        return f"{await shared_timestamps.public_url(host.storage, host.manifest)}/studio/inbox/{approval.id}"
 
     @asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:

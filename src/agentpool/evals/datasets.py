@@ -20,7 +20,7 @@ import yaml
 from agentpool.errors import InvalidRequest
 from agentpool.manifest.document import read_text_file
 from agentpool.manifest.values import closest_match
-from agentpool.messages import Message, Text, as_json, parse_if_json
+from agentpool.messages import Message, Text, as_json, as_list, parse_if_json
 
 Split = Literal["train", "test"]
 TEST_SHARE = 0.3
@@ -72,8 +72,7 @@ class Case:
     @property
     def right_answers(self) -> list[Any]:
         """The expected output, followed by those in `metadata.alternatives`."""
-        others = parse_cell(self.metadata.get("alternatives"))
-        alternatives = cast("list[Any]", others) if isinstance(others, list) else []
+        alternatives = as_list(parse_cell(self.metadata.get("alternatives")))
         return [] if self.expected_output is None else [self.expected_output, *alternatives]
 
     @property
@@ -138,8 +137,7 @@ class CaseConversation:
     @classmethod
     def parse(cls, value: Any) -> Self | None:
         """Returns None for any other input. Raises `ValueError` for messages that cannot be sent."""
-        value = parse_if_json(value)
-        items = cast("list[Any]", value) if isinstance(value, list) else []
+        items = as_list(parse_if_json(value))
         if not any(map(_is_message, items)):
             return None
         instructions: list[str] = []

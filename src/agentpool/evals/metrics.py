@@ -14,7 +14,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_evals.evaluators.llm_as_a_judge import judge_input_output, judge_input_output_expected
 
 from agentpool.evals.datasets import Case, parse_cell
-from agentpool.messages import Usage, as_json, as_text
+from agentpool.messages import Usage, as_dict, as_json, as_text
 from agentpool.models.message_conversion import stored_usage
 from agentpool.models.metering import metered
 from agentpool.runs.traces import Trace
@@ -65,9 +65,9 @@ def contains_terms(attempt: Attempt) -> Score | None:
     """The share of `metadata.terms`, or else of the expected output, found in the output, ignoring case."""
     case, text = attempt.case, _fold_case(as_text(attempt.output))
     if "terms" in case.metadata:
-        terms = _as_list(case.metadata["terms"])
+        terms = _cell_items(case.metadata["terms"])
     elif isinstance(parse_cell(case.expected_output), list):
-        terms = _as_list(case.expected_output)
+        terms = _cell_items(case.expected_output)
     else:
         answers = [as_text(answer).strip() for answer in case.right_answers]
         terms = ([answer for answer in answers if _fold_case(answer) in text] or answers)[:1]
@@ -79,7 +79,7 @@ def tools_called(attempt: Attempt) -> Score | None:
     if "tools" not in attempt.case.metadata:
         return None
     called = dict.fromkeys(call.name for call in attempt.trace.tool_calls)
-    if not (wanted := _as_list(attempt.case.metadata["tools"])):
+    if not (wanted := _cell_items(attempt.case.metadata["tools"])):
         return Score(0, f"called: {', '.join(called)}") if called else Score(1)
     return _fraction_score(len(wanted), [name for name in wanted if name not in called], "not called")
 
@@ -132,11 +132,10 @@ def _fold_case(text: str) -> str:
 
 
 def _as_map(value: Any) -> dict[str, Any]:
-    value = parse_cell(as_json(value))
-    return cast("dict[str, Any]", value) if isinstance(value, dict) else {}
+    return as_dict(parse_cell(as_json(value)))
 
 
-def _as_list(value: Any) -> list[str]:
+def _cell_items(value: Any) -> list[str]:
     """Read a list, or a spreadsheet cell whose items are separated by commas, semicolons or newlines."""
     listed = parse_cell(value)
     items = cast("list[Any]", listed) if isinstance(listed, list) else re.split(r"[,;\n]", as_text(value))

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from agentpool.decoding import well_formed
 from agentpool.environment.folders import GENERATED, is_folder
-from agentpool.knowledge.readers import READERS, UnreadableDocument, why_unsupported
+from agentpool.knowledge.documents import READERS, UnreadableDocument, why_unsupported
 from agentpool.manifest.knowledge import KnowledgeBaseConfig
 
-# Documents that have no reader are reported. Other files, such as pictures and code, are passed over in silence.
+# Documents that have no reader are reported. Other files, such as pictures and code, are ignored.
 _OTHER_DOCUMENTS = ".csv .doc .docm .dotx .epub .mht .mhtml .odp .ods .odt .pages .ppt .pptx .rtf .xls .xlsx"
 _SUFFIXES = frozenset([*READERS, *_OTHER_DOCUMENTS.split()])
 _SKIPPED = {*GENERATED, "__MACOSX"}

@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.ids import stable_id
-from agentpool.knowledge.chunks import chunks_of
+from agentpool.knowledge.documents import UnreadableDocument, chunks_of, read_document
 from agentpool.knowledge.files import DocumentFolders, FileChanged, FoundFile
-from agentpool.knowledge.readers import UnreadableDocument, read_document
 from agentpool.manifest.knowledge import KnowledgeBaseConfig
 from agentpool.store import knowledge
 from agentpool.store.database import Database
@@ -76,7 +75,7 @@ class BaseIndexer:
         while True:
             try:
                 await self.catch_up(process_id)
-            except Exception as error:  # if the loop ended, the index would go stale in silence
+            except Exception as error:  # if the loop ended, the index would become outdated without a warning
                 self._report(error)
                 pause, retry_delay = retry_delay, min(2 * retry_delay, _MAX_RETRY_DELAY)
             else:

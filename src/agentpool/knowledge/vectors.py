@@ -15,7 +15,7 @@ from agentpool.decoding import well_formed
 from agentpool.errors import Unavailable
 from agentpool.ids import stable_id
 from agentpool.models.failures import describe_failure
-from agentpool.store import knowledge_vectors as stored
+from agentpool.store import knowledge
 from agentpool.store.database import Database
 
 _TIMEOUTS: dict[EmbedInputType, float] = {"query": 10, "document": 300}
@@ -47,27 +47,29 @@ class VectorIndex:
         self._last_row = 0
 
     async def count(self) -> int:
-        return await self._database.read(stored.count, await self._table(), self._space)
+        return await self._database.read(knowledge.count_vectors, await self._table(), self._space)
 
     async def embed_next(self, after: int) -> int | None:
         """Embed some chunks that have no vector, and return the number of the last. None if none is left."""
         table, base, space = await self._table(), self._base, self._space
-        if not (texts := await self._database.read(stored.missing, table, base, space, after)):
-            while await self._database.write(stored.remove_others, table, base, space):
+        if not (texts := await self._database.read(knowledge.texts_to_embed, table, base, space, after)):
+            while await self._database.write(knowledge.remove_stale_vectors, table, base, space):
                 pass
             return None
         vectors = dict(zip(texts, await self._embed(list(texts.values()), "document"), strict=True))
-        if table is stored.PGVECTOR:
-            await self._database.write(stored.add_to_pgvector, base, space, {n: v.tolist() for n, v in vectors.items()})
+        if table is knowledge.PGVECTORS:
+            as_lists = {chunk: vector.tolist() for chunk, vector in vectors.items()}
+            await self._database.write(knowledge.add_to_pgvector, base, space, as_lists)
         else:
-            await self._database.write(stored.add_plain, base, space, {n: v.tobytes() for n, v in vectors.items()})
+            as_bytes = {chunk: vector.tobytes() for chunk, vector in vectors.items()}
+            await self._database.write(knowledge.add_plain_vectors, base, space, as_bytes)
         return max(texts)
 
     async def nearest(self, question: str, limit: int) -> dict[int, float]:
         """The cosine similarity of the nearest chunks, by their numbers. Raises `EmbedderFailed`."""
         (vector,) = await self._embed([well_formed(question)], "query")
-        if await self._table() is stored.PGVECTOR:
-            return await self._database.read(stored.nearest_in_pgvector, self._space, vector.tolist(), limit)
+        if await self._table() is knowledge.PGVECTORS:
+            return await self._database.read(knowledge.nearest_in_pgvector, self._space, vector.tolist(), limit)
         async with self._loading:
             await self._catch_up()
             chunks, matrix = self._chunks, self._matrix
@@ -83,10 +85,8 @@ class VectorIndex:
         return await asyncio.to_thread(rank)
 
     async def _table(self) -> TableClause:
-        if self._chosen_table is not None:
-            return self._chosen_table
-        table = await self._database.write(stored.choose_table)
-        self._chosen_table = table
+        if (table := self._chosen_table) is None:
+            table = self._chosen_table = await self._database.write(knowledge.choose_vector_table)
         return table
 
     async def _embed(self, texts: Sequence[str], purpose: EmbedInputType) -> Matrix:
@@ -105,10 +105,10 @@ class VectorIndex:
 
     async def _catch_up(self) -> None:
         """Load the vectors that were added, or all of them if some were deleted."""
-        count, rows = await self._database.read(stored.load_plain, self._space, self._last_row)
+        count, rows = await self._database.read(knowledge.load_plain_vectors, self._space, self._last_row)
         if count != len(self._chunks) + len(rows):
             self._chunks, self._last_row = [], 0
-            _, rows = await self._database.read(stored.load_plain, self._space, 0)
+            _, rows = await self._database.read(knowledge.load_plain_vectors, self._space, 0)
         if rows:
             self._matrix = await asyncio.to_thread(self._extended, [vector for _, _, vector in rows])
             self._chunks, self._last_row = [*self._chunks, *(chunk for _, chunk, _ in rows)], rows[-1][0]

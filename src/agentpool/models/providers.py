@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from typing import Any
 from urllib.parse import urlsplit
@@ -73,23 +73,14 @@ def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
     kind, _, name = config.identifier.partition(":")
     base_url = _base_url(config)
     kind = _with_api_type(kind, config.api_type, base_url)
-    family = _family(kind)
-    use_ambient = _gets_ambient_credentials(family, config.base_url)
-    try:
-        provider = _create_provider(kind, base_url, config.api_key or (None if use_ambient else NO_KEY))
-        remove_ambient_headers(provider.client, family if use_ambient else None)
+    with _setup_errors(config, kind):
+        provider = _provider_for(config, kind, base_url)
         bare_model = infer_model(f"{kind}:{name}", lambda _: provider)
         # `infer_model` knows which class suits a provider, but takes neither settings nor a profile.
         profile = _profile(config, base_url) | thinking_profile(config, bare_model, base_url)
         model = _model_class(bare_model)(
             name, provider=provider, settings=provider_settings(config, bare_model, base_url), profile=profile
         )
-    except ImportError as error:
-        raise ModelSetupError(f"'{config.identifier}' {_install_advice(kind, error)}") from error
-    except UnsupportedSettingError as error:
-        raise ModelSetupError(f"'{config.identifier}' {error.message}") from error
-    except UserError as error:
-        raise ModelEnvironmentError(f"'{config.identifier}' {_setup_advice(error)}") from error
     tune_sdk_client(model)
     adapt_tool_schemas(model)
     adapt_request_settings(model, base_url)
@@ -104,16 +95,9 @@ def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
 def embedding_model(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any]]:
     """Build a provider's embedder, by the same rules for keys as a model. Raises `ModelSetupError`."""
     kind = config.identifier.partition(":")[0]
-    family, base_url = _family(kind), _base_url(config)
-    use_ambient = _gets_ambient_credentials(family, config.base_url)
-    api_key = config.api_key or (None if use_ambient else NO_KEY)
-    try:
-        provider = _create_provider(_with_api_type(kind, None, base_url), base_url, api_key)
-        remove_ambient_headers(provider.client, family if use_ambient else None)
-    except ImportError as error:
-        raise ModelSetupError(f"'{config.identifier}' {_install_advice(kind, error)}") from error
-    except UserError as error:
-        raise ModelEnvironmentError(f"'{config.identifier}' {_setup_advice(error)}") from error
+    base_url = _base_url(config)
+    with _setup_errors(config, kind):
+        provider = _provider_for(config, _with_api_type(kind, None, base_url), base_url)
     try:
         return infer_embedding_model(config.identifier, provider_factory=lambda _: provider), provider
     except UserError:
@@ -137,6 +121,28 @@ def has_listed_price(config: EmbedderConfig) -> bool:
     """Whether the provider's price for an embedder is known. This check needs no key."""
     kind, _, name = config.identifier.partition(":")
     return ModelPricing(name, _family(kind), _base_url(config), None).is_known
+
+
+@contextmanager
+def _setup_errors(config: ProviderModelConfig | EmbedderConfig, kind: str) -> Generator[None]:
+    """Turn the errors of pydantic-ai and the SDKs into a `ModelSetupError` that says what to do."""
+    try:
+        yield
+    except ImportError as error:
+        raise ModelSetupError(f"'{config.identifier}' {_install_advice(kind, error)}") from error
+    except UnsupportedSettingError as error:
+        raise ModelSetupError(f"'{config.identifier}' {error.message}") from error
+    except UserError as error:
+        raise ModelEnvironmentError(f"'{config.identifier}' {_setup_advice(error)}") from error
+
+
+def _provider_for(config: ProviderModelConfig | EmbedderConfig, kind: str, base_url: str | None) -> Provider[Any]:
+    """A provider that has the environment's key and headers only if those are meant for its address."""
+    family = _family(kind)
+    use_ambient = _gets_ambient_credentials(family, config.base_url)
+    provider = _create_provider(kind, base_url, config.api_key or (None if use_ambient else NO_KEY))
+    remove_ambient_headers(provider.client, family if use_ambient else None)
+    return provider
 
 
 def _reports_cost(kind: str) -> bool:

@@ -25,7 +25,6 @@ from pydantic_ai.settings import ModelSettings
 from agentpool.errors import RunError
 from agentpool.manifest import ProviderModelConfig
 from agentpool.manifest.models import CircuitBreakerConfig, ResilienceConfig, RetryConfig
-from agentpool.models.call_ids import CallIdMapper
 from agentpool.models.failures import (
     TRANSIENT_CODES,
     BreakerOpen,
@@ -36,6 +35,7 @@ from agentpool.models.failures import (
 )
 from agentpool.models.lowlevel import request_stream_until_first_event
 from agentpool.models.lowlevel.steps import RelayableModel
+from agentpool.models.message_conversion import CallIdMapper
 from agentpool.network import is_local_shortage
 
 logger = logging.getLogger(__name__)

@@ -95,10 +95,8 @@ def _fill_template(template: Any, values: Mapping[str, str], schema: Mapping[str
     """Replace the placeholders at any depth. Text becomes a number or a boolean where `schema` asks for one."""
     schema = schema if isinstance(schema, Mapping) else {}
     if isinstance(template, dict):
-        fields = cast("dict[str, Any]", template)
-        return {
-            key: _fill_template(item, values, schema.get("properties", {}).get(key)) for key, item in fields.items()
-        }
+        fields, properties = cast("dict[str, Any]", template), schema.get("properties", {})
+        return {key: _fill_template(item, values, properties.get(key)) for key, item in fields.items()}
     if isinstance(template, list):
         return [_fill_template(item, values, schema.get("items")) for item in cast("list[Any]", template)]
     if not isinstance(template, str):

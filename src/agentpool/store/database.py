@@ -14,8 +14,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 from sqlalchemy import Connection
 
 from agentpool.errors import Unavailable
-from agentpool.store.jobs import JOB, DatabaseJob, JobMode, JobQueue
-from agentpool.store.readers import DatabaseReader, ReaderPool
+from agentpool.store.jobs import JOB, DatabaseJob, DatabaseReader, JobMode, JobQueue, ReaderPool
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,11 +1,13 @@
-"""The jobs that the event loop hands to the store's threads."""
+"""The jobs that the event loop hands to the store's threads, and the threads that run reads."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import queue
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -62,3 +64,63 @@ def take_jobs(jobs: JobQueue, timeout: float) -> tuple[list[DatabaseJob], bool]:
             taken.append(jobs.get())
     batch = [job for job in taken if job]
     return batch, len(batch) < len(taken)
+
+
+class DatabaseReader(ABC):
+    """One thread's connection for reads. It connects at its first job."""
+
+    @abstractmethod
+    def run(self, job: DatabaseJob) -> bool:
+        """Give the job its result or its error. Return False, with neither, if there is no working connection."""
+
+    @abstractmethod
+    def rest(self) -> None:
+        """End any open transaction, since no job is waiting."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class ReaderPool:
+    """Runs each read on the first free reader. Each has a thread and a connection, so no query delays a commit.
+
+    A read that no reader can run goes to `to_writer`, whose thread deals with an outage.
+    """
+
+    def __init__(
+        self,
+        readers: list[DatabaseReader],
+        report: Callable[[list[DatabaseJob]], None],
+        to_writer: Callable[[DatabaseJob], None],
+    ) -> None:
+        self.jobs = JobQueue()
+        self._report = report
+        self._to_writer = to_writer
+        self._threads = [
+            threading.Thread(target=self._serve, args=(reader,), name="store-reader", daemon=True) for reader in readers
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        """Finish the queued reads, and close the connections."""
+        for _ in self._threads:
+            self.jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _serve(self, reader: DatabaseReader) -> None:
+        while job := self._next_job(reader):
+            if reader.run(job):
+                self._report([job])
+            else:
+                self._to_writer(job)
+            del job  # its result may be large, and the next job far off
+        reader.close()
+
+    def _next_job(self, reader: DatabaseReader) -> DatabaseJob | None:
+        try:
+            return self.jobs.get_nowait()
+        except queue.Empty:
+            reader.rest()
+            return self.jobs.get()

@@ -1,6 +1,9 @@
-"""The index of the knowledge bases: their files, chunks and terms.
+"""The index of the knowledge bases: their files, chunks, terms and vectors.
 
 Each write is short, and may be repeated. A file gets its `digest` last, so one without it is indexed again.
+
+Vectors are in a column of pgvector where PostgreSQL has it, and are stored as bytes everywhere else. A *space* names
+the vectors that one embedder made for one base. It has only hexadecimal digits.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from sqlalchemy import Connection, RowMapping, func, select, text
+from sqlalchemy import Connection, RowMapping, TableClause, column, exists, func, select, table, text
 
 from agentpool.ids import stable_id
 from agentpool.records import Page
@@ -20,6 +23,7 @@ from agentpool.store.schema import knowledge_bases as bases
 from agentpool.store.schema import knowledge_chunks as chunks
 from agentpool.store.schema import knowledge_files as files
 from agentpool.store.schema import knowledge_terms as terms
+from agentpool.store.schema import knowledge_vectors
 from agentpool.store.statements import fetch_page
 
 CHUNKS_PER_WRITE = 64
@@ -33,6 +37,24 @@ _ADD_TO_TERMS = """
     RETURNING term, chunks
 """
 _JSON_PAIRS = {"sqlite": "json_each(:counts)", "postgresql": "json_each_text(CAST(:counts AS json))"}
+
+MAX_INDEXED_DIMENSIONS = 2000
+"""pgvector's limit. Longer vectors are searched without an index."""
+
+PLAIN_VECTORS: TableClause = knowledge_vectors
+PGVECTORS = table("knowledge_pgvectors", column("chunk"), column("base"), column("space"), column("vector"))
+"""Not part of the schema, since it exists only beside the extension."""
+
+_SET_UP_PGVECTOR = """
+    DO $$ BEGIN
+        CREATE EXTENSION IF NOT EXISTS vector;
+        CREATE TABLE knowledge_pgvectors (
+            chunk bigint REFERENCES knowledge_chunks (number) ON DELETE CASCADE,
+            base text NOT NULL, space text, vector vector NOT NULL, PRIMARY KEY (chunk, space)
+        );
+    EXCEPTION WHEN insufficient_privilege OR undefined_object THEN NULL;
+    END $$
+"""
 
 
 class Chunk(NamedTuple):
@@ -128,10 +150,10 @@ def update_file(
         connection.execute(files.insert(), {"id": file_id, "base": base, "source": source, **state._asdict()})
     if new:
         connection.execute(chunks.insert(), [{"base": base, "file_id": file_id, **c._asdict()} for c in new.values()])
-        _count(connection, base, [chunk.terms for chunk in new.values()], 1)
+        _update_statistics(connection, base, [chunk.terms for chunk in new.values()], 1)
     if removed:
         deletion = chunks.delete().where(chunks.c.file_id == file_id, chunks.c.digest.in_(removed))
-        _count(connection, base, connection.scalars(deletion.returning(chunks.c.terms)).all(), -1)
+        _update_statistics(connection, base, connection.scalars(deletion.returning(chunks.c.terms)).all(), -1)
 
 
 def remove_file(connection: Connection, base: str, source: str) -> bool:
@@ -211,7 +233,7 @@ def load_chunks(connection: Connection, numbers: Collection[int]) -> list[Stored
     return [StoredChunk(*row) for row in rows]
 
 
-def _count(connection: Connection, base: str, texts: Sequence[str], sign: int) -> None:
+def _update_statistics(connection: Connection, base: str, texts: Sequence[str], sign: int) -> None:
     """Add chunks with these terms to the base's statistics, or with the sign -1 take them out."""
     if not texts:
         return
@@ -228,3 +250,80 @@ def _count(connection: Connection, base: str, texts: Sequence[str], sign: int) -
 def _file_from_row(row: RowMapping) -> KnowledgeFile:
     status = "indexing" if row["digest"] is None else "failed" if row["reason"] else "indexed"
     return KnowledgeFile(row["source"], status, row["chunks"], row["reason"], row["warning"])
+
+
+def choose_vector_table(connection: Connection) -> TableClause:
+    """`PGVECTORS` if the extension is there or this user may create it, and else `PLAIN_VECTORS`."""
+    if connection.dialect.name != "postgresql":
+        return PLAIN_VECTORS
+    locks.lock(connection, "pgvector")
+    is_set_up = text("SELECT to_regclass('knowledge_pgvectors') IS NOT NULL")
+    is_available = text("SELECT count(*) FROM pg_available_extensions WHERE name = 'vector'")
+    if not connection.scalar(is_set_up) and connection.scalar(is_available):
+        connection.execute(text(_SET_UP_PGVECTOR))
+    return PGVECTORS if connection.scalar(is_set_up) else PLAIN_VECTORS
+
+
+def count_vectors(connection: Connection, vectors: TableClause, space: str) -> int:
+    return connection.scalar(select(func.count()).where(vectors.c.space == space)) or 0
+
+
+def texts_to_embed(connection: Connection, vectors: TableClause, base: str, space: str, after: int) -> dict[int, str]:
+    """The next chunks that have no vector: the text to embed, by the chunk's number."""
+    has_vector = exists().where(vectors.c.chunk == chunks.c.number, vectors.c.space == space)
+    query = select(chunks.c.number, chunks.c.section, chunks.c.text).where(
+        chunks.c.base == base, chunks.c.number > after
+    )
+    rows = connection.execute(query.where(~has_vector).order_by(chunks.c.number).limit(CHUNKS_PER_WRITE // 2))
+    return {number: f"{section}\n{body}" if section else body for number, section, body in rows}
+
+
+def add_plain_vectors(connection: Connection, base: str, space: str, new: Mapping[int, bytes]) -> None:
+    if rows := _vector_rows(connection, PLAIN_VECTORS, base, space, new):
+        connection.execute(PLAIN_VECTORS.insert(), rows)
+
+
+def load_plain_vectors(connection: Connection, space: str, after: int) -> tuple[int, list[tuple[int, int, bytes]]]:
+    """The number of vectors, and those that were added after a row: their own numbers, their chunks and bytes."""
+    query = select(PLAIN_VECTORS.c.number, PLAIN_VECTORS.c.chunk, PLAIN_VECTORS.c.vector).where(
+        PLAIN_VECTORS.c.space == space, PLAIN_VECTORS.c.number > after
+    )
+    rows = connection.execute(query.order_by(PLAIN_VECTORS.c.number))
+    return count_vectors(connection, PLAIN_VECTORS, space), [(number, chunk, vector) for number, chunk, vector in rows]
+
+
+def add_to_pgvector(connection: Connection, base: str, space: str, new: Mapping[int, Sequence[float]]) -> None:
+    dimensions, index = len(next(iter(new.values()))), f"knowledge_pgvectors_{space}"
+    rows = _vector_rows(connection, PGVECTORS, base, space, {chunk: str(list(v)) for chunk, v in new.items()})
+    if dimensions <= MAX_INDEXED_DIMENSIONS and connection.scalar(select(func.to_regclass(index))) is None:
+        hnsw = f"USING hnsw ((vector::vector({dimensions})) vector_cosine_ops) WHERE space = '{space}'"
+        connection.execute(text(f"CREATE INDEX {index} ON knowledge_pgvectors {hnsw}"))
+    if rows:
+        insertion = "INSERT INTO knowledge_pgvectors VALUES (:chunk, :base, :space, CAST(:vector AS vector))"
+        connection.execute(text(insertion), rows)
+
+
+def nearest_in_pgvector(connection: Connection, space: str, vector: Sequence[float], limit: int) -> dict[int, float]:
+    """The cosine similarity of the nearest chunks, by their numbers. Each space has an index of its own."""
+    connection.execute(select(func.set_config("hnsw.ef_search", str(2 * limit), True)))
+    distance = f"vector::vector({len(vector)}) <=> CAST(:vector AS vector)"
+    query = f"SELECT chunk, {distance} FROM knowledge_pgvectors WHERE space = '{space}' ORDER BY 2 LIMIT :limit"
+    rows = connection.execute(text(query), {"vector": str(list(vector)), "limit": limit})
+    return {chunk: 1 - distance for chunk, distance in rows}
+
+
+def remove_stale_vectors(connection: Connection, vectors: TableClause, base: str, space: str) -> bool:
+    """Remove some of the base's vectors that are from earlier embedders. Return whether there were any."""
+    stale = vectors.c.base == base, vectors.c.space != space
+    some = select(vectors.c.chunk).where(*stale).limit(10 * CHUNKS_PER_WRITE)
+    return bool(connection.execute(vectors.delete().where(*stale, vectors.c.chunk.in_(some))).rowcount)
+
+
+def _vector_rows(
+    connection: Connection, vectors: TableClause, base: str, space: str, new: Mapping[int, object]
+) -> list[dict[str, object]]:
+    """The rows for those of the chunks that still exist and still have no vector."""
+    locks.lock(connection, "knowledge", base)
+    has_vector = exists().where(vectors.c.chunk == chunks.c.number, vectors.c.space == space)
+    numbers = connection.scalars(select(chunks.c.number).where(chunks.c.number.in_(new), ~has_vector))
+    return [{"chunk": number, "base": base, "space": space, "vector": new[number]} for number in numbers]

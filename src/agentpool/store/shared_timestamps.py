@@ -8,12 +8,17 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, select
 
+from agentpool.manifest import Manifest
+from agentpool.messages import now
 from agentpool.store import locks
+from agentpool.store.database import Database
 from agentpool.store.schema import matching, shared_timestamps
 
 TimestampKind = Literal[
     "tick", "watch", "skip", "pause", "cooldown", "rate_limit", "stored_agents", "deleted", "daemon"
 ]
+
+_DEFAULT_URL = "http://127.0.0.1:8000"  # where `agentpool serve` will listen, unless it is told otherwise
 
 
 class TimestampKey(NamedTuple):
@@ -93,6 +98,18 @@ def prune(connection: Connection, before: datetime) -> None:
     """Delete old timestamps of the kinds that lose their meaning with time."""
     expiring = shared_timestamps.c.kind.in_(("cooldown", "rate_limit", "stored_agents"))
     connection.execute(shared_timestamps.delete().where(expiring, shared_timestamps.c.at < before))
+
+
+async def record_daemon_url(database: Database, url: str) -> None:
+    await database.write(put, TimestampKey("daemon"), now(), url)
+
+
+async def public_url(database: Database, manifest: Manifest) -> str:
+    """The address for links that a browser opens: `server.public_url`, or that of the daemon that started last."""
+    if not (base := manifest.server.public_url):
+        daemon = await database.read(get, TimestampKey("daemon"))
+        base = (daemon and daemon.note) or _DEFAULT_URL
+    return base.rstrip("/")
 
 
 def _lock(connection: Connection, key: TimestampKey) -> None:

@@ -18,8 +18,7 @@ from sqlalchemy.exc import DBAPIError, StatementError
 from agentpool.errors import AgentPoolError, Unavailable
 from agentpool.store import migrations
 from agentpool.store.database import Database
-from agentpool.store.jobs import MAX_OUTAGE, DatabaseJob, JobMode, JobQueue, take_jobs
-from agentpool.store.readers import DatabaseReader
+from agentpool.store.jobs import MAX_OUTAGE, DatabaseJob, DatabaseReader, JobMode, JobQueue, take_jobs
 from agentpool.store.statements import DRIVER, cause_of
 
 logger = logging.getLogger(__name__)

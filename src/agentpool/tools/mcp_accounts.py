@@ -17,7 +17,7 @@ from pydantic_ai.exceptions import ToolFailed
 from agentpool.ids import new_id
 from agentpool.manifest import Manifest
 from agentpool.messages import as_text
-from agentpool.store import connected_accounts, daemon_address
+from agentpool.store import connected_accounts, shared_timestamps
 from agentpool.store.database import Database
 from agentpool.tools.mcp_dialog import SignInNeeded, UserDialog
 
@@ -85,7 +85,8 @@ class AccountStore:
 
     async def _ask(self, key: str, server_id: str, name: str, dialog: UserDialog) -> None:
         interrupt_id = new_id("int")
-        url = f"{await daemon_address.base_url(self.database, self.manifest)}{SIGN_IN_PATH}/{interrupt_id}"
+        base_url = await shared_timestamps.public_url(self.database, self.manifest)
+        url = f"{base_url}{SIGN_IN_PATH}/{interrupt_id}"
         lead = "" if key.endswith(".0") else f"{name} still needs a sign-in. "
         question = f"{lead}Open {url} to sign in to {name}. If the last page shows a code, send it as your reply."
         arguments = {"question": question, "url": url, "server": name, "server_id": server_id}

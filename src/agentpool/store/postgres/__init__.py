@@ -11,6 +11,7 @@ import logging
 import threading
 import time
 import uuid
+from collections.abc import Generator
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine
@@ -21,7 +22,7 @@ from sqlalchemy.schema import CreateIndex
 from agentpool.errors import Unavailable
 from agentpool.store import migrations, schema
 from agentpool.store.database import DATABASE_AWAY, Database
-from agentpool.store.jobs import DatabaseJob, JobQueue
+from agentpool.store.jobs import DatabaseJob, DatabaseReader, JobQueue
 from agentpool.store.postgres import connections, writers
 from agentpool.store.postgres.connections import (
     ALL_TOPICS,
@@ -35,7 +36,6 @@ from agentpool.store.postgres.connections import (
     translate_error,
 )
 from agentpool.store.postgres.writers import BatchWriter, WaitingWriter, WriterContext
-from agentpool.store.readers import DatabaseReader
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class PostgresDatabase(Database):
         return DATABASE_AWAY if is_stalled or self._writer.away_since is not None else None
 
     def inspect(self) -> str | None:
-        try:
+        with self._explaining_failure():
             connections.check_pooler(engine := connections.engine_for(self.url))
             with engine.connect() as connection:
                 revision = migrations.stored_revision(connection)
@@ -86,25 +86,27 @@ class PostgresDatabase(Database):
                 if revision is not None and not connection.exec_driver_sql(_MAY_WRITE).scalar():
                     raise Unavailable("this user may not write to its tables.")
                 return revision
-        except (*FAILURES, StatementError, Unavailable) as error:
-            raise Unavailable(f"Cannot open the database {self.location}: {reason_of(error)}") from error
 
     def _connect(self) -> Connection:
+        with self._explaining_failure(), contextlib.ExitStack() as on_failure:
+            self._engine = connections.engine_for(self.url)
+            connections.check_pooler(self._engine)
+            connection = connections.connect(self._engine)
+            on_failure.callback(discard, connection)
+            # libpq has defaults for the name, but DBOS needs it in the URL.
+            self.url = self.url.set(database=connections.driver_of(connection).info.dbname)
+            # Importing Alembic can take longer than the usual timeout.
+            send(connection, f"{BEGIN_MIGRATION}; SET LOCAL idle_in_transaction_session_timeout = '60s'")
+            migrations.upgrade(connection)
+            writers.prepare_receipts(connection)
+            connection.commit()
+            on_failure.pop_all()
+            return connection
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Generator[None]:
         try:
-            with contextlib.ExitStack() as on_failure:
-                self._engine = connections.engine_for(self.url)
-                connections.check_pooler(self._engine)
-                connection = connections.connect(self._engine)
-                on_failure.callback(discard, connection)
-                # libpq has defaults for the name, but DBOS needs it in the URL.
-                self.url = self.url.set(database=connections.driver_of(connection).info.dbname)
-                # Importing Alembic can take longer than the usual timeout.
-                send(connection, f"{BEGIN_MIGRATION}; SET LOCAL idle_in_transaction_session_timeout = '60s'")
-                migrations.upgrade(connection)
-                writers.prepare_receipts(connection)
-                connection.commit()
-                on_failure.pop_all()
-                return connection
+            yield
         except (*FAILURES, StatementError, Unavailable) as error:
             raise Unavailable(f"Cannot open the database {self.location}: {reason_of(error)}") from error
 

@@ -1,12 +1,16 @@
-"""Reads the text of a document. Headings come out as in Markdown, and paragraphs end with an empty line."""
+"""Reads the text of a document, and splits it into chunks: passages that stay within one page and one section.
+
+A reader writes headings as Markdown does, and ends each paragraph with an empty line.
+"""
 
 from __future__ import annotations
 
 import io
+import math
 import re
 import threading
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cache
 from html.parser import HTMLParser
@@ -15,6 +19,9 @@ from typing import Any, NamedTuple
 
 from agentpool.decoding import decode_text, well_formed
 from agentpool.extras import install_advice
+from agentpool.ids import stable_id
+from agentpool.search_terms import terms
+from agentpool.store.knowledge import Chunk
 
 MAX_TEXT_SIZE = 200_000_000
 """The most bytes that a compressed file may unpack to."""
@@ -22,6 +29,14 @@ MAX_TEXT_SIZE = 200_000_000
 _ENCRYPTED = "It is encrypted. Save a copy without a password."
 _OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _PDFIUM = threading.Lock()  # PDFium is not thread-safe
+
+MAX_CHUNK_LENGTH = 1500
+"""In characters. That is a few paragraphs, and about what a small embedder takes in."""
+
+_MAX_HEADING_LENGTH = 120
+_HEADING_OR_FENCE = re.compile(r"^(?:(?P<level>#{1,6})[ \t]+(?P<title>\S.*)|[ \t]*(?P<fence>```|~~~)[^`\n]*)$", re.M)
+# From the best place for a cut to the worst: a paragraph, a sentence, a line, a word.
+_BOUNDARIES = tuple(map(re.compile, (r"\n\s*\n", r"[.!?]\s|[\u3002\uff01\uff1f]", r"\n", r"\s")))
 
 
 class UnreadableDocument(Exception):
@@ -179,11 +194,61 @@ def read_document(suffix: str, data: bytes) -> DocumentText:
         raise
     except Exception as error:  # the libraries raise errors of many kinds for a damaged file
         raise UnreadableDocument(f"It is damaged, or is not a {suffix} file ({type(error).__name__}).") from error
-    pages = [(page, _tidied(text)) for page, text in document.pages]
+    pages = [(page, _normalize_whitespace(text)) for page, text in document.pages]
     if not any(text.strip() for _, text in pages):
         raise UnreadableDocument("It has no text.")
     return DocumentText(pages, document.warning)
 
 
-def _tidied(text: str) -> str:
+def _normalize_whitespace(text: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", re.sub(r"\r\n?|\f", "\n", well_formed(text).replace("\0", "")))
+
+
+def chunks_of(title: str, pages: Iterable[tuple[int | None, str]], language: str) -> list[Chunk]:
+    """A chunk is also found by the document's `title`, and by the headings above it."""
+    return [
+        Chunk(stable_id(page, section, text, language), page, section or None, text, " ".join(found))
+        for page, page_text in pages
+        for section, body in _sections(page_text)
+        for text in _split(body)
+        if (found := terms(f"{title} {section} {text}", language))
+    ]
+
+
+def _sections(text: str) -> Iterator[tuple[str, str]]:
+    """Each section's path of headings, and its text. A heading with no text of its own joins the next section."""
+    headings: dict[int, str] = {}
+    start = body_start = 0
+    fence = None
+    for found in _HEADING_OR_FENCE.finditer(text):
+        if found["fence"] and fence in (None, found["fence"]):
+            fence = None if fence else found["fence"]
+        if fence or not found["level"]:
+            continue
+        if text[body_start : found.start()].strip():
+            yield " > ".join(headings.values()), text[start : found.start()]
+            start = found.start()
+        level, body_start = len(found["level"]), found.end()
+        headings = {outer: title for outer, title in headings.items() if outer < level}
+        headings[level] = found["title"].rstrip(" \t#")[:_MAX_HEADING_LENGTH]
+    yield " > ".join(headings.values()), text[start:]
+
+
+def _split(text: str) -> Iterator[str]:
+    """Split a text into pieces of about equal length, so that the last is not very short."""
+    text, start = text.strip(), 0
+    while (rest := len(text) - start) > MAX_CHUNK_LENGTH:
+        length = rest // math.ceil(rest / MAX_CHUNK_LENGTH)
+        end = _cut(text, start + length * 2 // 3, start + length, start + min(length * 4 // 3, MAX_CHUNK_LENGTH))
+        if piece := text[start:end].strip():
+            yield piece
+        start = end
+    if piece := text[start:].strip():
+        yield piece
+
+
+def _cut(text: str, earliest: int, ideal: int, latest: int) -> int:
+    for boundary in _BOUNDARIES:
+        if places := [found.end() for found in boundary.finditer(text, earliest, latest)]:
+            return min(places, key=lambda place: abs(place - ideal))
+    return ideal
