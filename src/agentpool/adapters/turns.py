@@ -158,7 +158,7 @@ class UnseenMessages:
             earlier = since_summary(earlier)
         else:
             later = (m for m in earlier[seen_count:] if m.node != turn.node.name and not m.summarizes)
-            earlier = [*passing_messages(history[:seen_count]), *later]
+            earlier = [*messages_of_passing_runs(history[:seen_count]), *later]
         last_input = next((message for message in reversed(history) if message.role == "user"), history[-1])
         unseen = [m for m in without_unanswered_files(turn, earlier) if (m.text or m.files) and m.status != "failed"]
         return cls(unseen, seen_count is None, last_input.id)
@@ -176,8 +176,8 @@ class UnseenMessages:
         return [file for message in self.messages for file in readable_files(message)]
 
 
-def passing_messages(history: Sequence[Message]) -> list[Message]:
-    """The messages of the runs that passed the history's last run while it waited. They come before it."""
+def messages_of_passing_runs(history: Sequence[Message]) -> list[Message]:
+    """The messages of later runs that ran while the history's last run waited, and so are stored before its end."""
     last = history[-1].run_id
     return [m for m in history if last and m.run_id and m.run_id > last and not m.summarizes]  # ids sort by time
 

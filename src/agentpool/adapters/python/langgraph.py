@@ -33,7 +33,7 @@ from agentpool.adapters.python.langgraph_stream import LangGraphStreamReader
 from agentpool.adapters.turns import (
     NodeNote,
     edits_arguments,
-    passing_messages,
+    messages_of_passing_runs,
     record_action,
     record_answer,
     running_user_code,
@@ -166,7 +166,8 @@ class LangGraphAgent(MessageNode[Any, Any]):
         ids = [message.id for message in messages]
         if note and note["seen"] in ids:  # otherwise the session was cleared
             seen_count = ids.index(note["seen"]) + 1
-            unseen = [*passing_messages(messages[:seen_count]), *(m for m in messages[seen_count:] if not m.summarizes)]
+            later = (message for message in messages[seen_count:] if not message.summarizes)
+            unseen = [*messages_of_passing_runs(messages[:seen_count]), *later]
             return LangGraphCheckpointSaver(note["thread"]), self._input(turn, unseen)
         return LangGraphCheckpointSaver({}), self._input(turn, since_summary(messages))
 
