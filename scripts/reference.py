@@ -144,12 +144,17 @@ def unsupported_section() -> Iterator[str]:
         "These keys from other manifests of this dialect are recognised, and reported with their line. "
         "One that is empty, or asks for what happens anyway, is only a warning."
     )
-    owners = [" or ".join(title(owner.__name__) for owner in keys.owners) for keys in validation.KEYS]
-    rows = [(where, named(k.errors), named(k.warnings)) for where, k in zip(owners, validation.KEYS, strict=True)]
+    owners = [" or ".join(title(owner.__name__) for owner in keys.owners) for keys in validation.UNSUPPORTED_KEYS]
+    rows = [
+        (where, named(k.errors), named(k.warnings))
+        for where, k in zip(owners, validation.UNSUPPORTED_KEYS, strict=True)
+    ]
     yield table(["In", "An error", "Ignored, with a warning"], rows)
-    rows = [(title(family.__name__), named(types)) for family, types in validation.TYPES.items()]
+    rows = [(title(family.__name__), named(types)) for family, types in validation.UNSUPPORTED_TYPES.items()]
     yield table(["In place of", "A `type` that is an error"], rows)
-    yield table(["Not supported", "Instead"], [(code(name), advice) for name, advice in validation.INSTEAD.items()])
+    yield table(
+        ["Not supported", "Instead"], [(code(name), advice) for name, advice in validation.REPLACEMENTS.items()]
+    )
 
 
 def cli_page() -> Iterator[str]:

@@ -125,3 +125,8 @@ def test_a_files_run_is_no_admins(api):
         ]
 
     assert "refunded" not in wait_until(outputs)[0]
+
+
+def test_json_that_starts_with_a_byte_order_mark_is_a_payload(api):
+    body = "\ufeff" + json.dumps({"text": script(Say("Grüße"))})
+    assert output(api, deliver(api, "github", body)) == "Grüße"

@@ -1,1 +1,1 @@
-"""Running a pool for other people: their API keys, and the export and erasure of their data."""
+"""Stored API keys, users' accounts at MCP servers, and the export and erasure of a user's data."""

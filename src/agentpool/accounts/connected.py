@@ -48,7 +48,7 @@ class ConnectedAccount:
 
 @dataclass(frozen=True, slots=True)
 class StartedSignIn:
-    """Where to send a browser, and what it must keep until it comes back with this `state`."""
+    """The URL to send a browser to, and the cookie that it must keep until it returns with this `state`."""
 
     url: str
     state: str
@@ -57,7 +57,7 @@ class StartedSignIn:
 
 @dataclass(frozen=True, slots=True)
 class FinishedSignIn:
-    """With a `code`, the account is connected only when the user sends that code."""
+    """The result of a sign-in. If it has a `code`, the account is connected only when the user sends that code."""
 
     server: str
     user: str
@@ -65,7 +65,7 @@ class FinishedSignIn:
 
 
 class ConnectedAccountService:
-    """An account is its owner's alone: an admin can neither list nor use it, and can only erase its owner."""
+    """Only its owner can list or use an account. An admin can remove it only by erasing the owner."""
 
     def __init__(self, database: Database, runner: Runner, host: HostLookup) -> None:
         self._database = database
@@ -86,7 +86,7 @@ class ConnectedAccountService:
             await self._delete(actor, account)
 
     async def start_sign_in(self, interrupt_id: str, visitor: Caller | None, base_url: str) -> StartedSignIn:
-        """Start the sign-in that a link is for. `visitor` is who the browser has shown itself to be, if anyone.
+        """Start the sign-in that a link is for. `visitor` is the browser's authenticated user, if it has one.
 
         Raises:
             NotFound: No run waits for it.
@@ -101,7 +101,7 @@ class ConnectedAccountService:
         account = await self._database.write(connected_accounts.begin, owner, server.id, asked.arguments["server"])
         secret = secrets.token_urlsafe(32)
         is_owner = visitor is not None and (visitor.workspace, visitor.user) == (owner.workspace, owner.user)
-        with self._explained(account):
+        with self._translating_errors(account):
             request = await (await server.auth_for(account)).start_authorization(
                 Challenge(server_url=server.url, params=challenge) if challenge else None,
                 session_id=secret,
@@ -121,7 +121,7 @@ class ConnectedAccountService:
         account = await self._database.read(connected_accounts.by_id, account_id)
         if not (account and secret and (server := self._server(account.server_id))):
             raise InvalidRequest(_OTHER_BROWSER)
-        with self._explained(account):
+        with self._translating_errors(account):
             app = await server.app_for(account)
             result = await app.finish_authorization(callback_url, user_id=account.id, session_id=secret)
         if not (result.data["is_owner"] or account.connected_at):
@@ -148,7 +148,10 @@ class ConnectedAccountService:
         await poll_forever("delete expired sign-ins", poll)
 
     async def _delete_expired(self, account: AccountRecord) -> None:
-        """An issuer may revoke all of a person's tokens for a client at once, and so end the connected account too."""
+        """Delete an expired sign-in, and revoke its tokens unless that could end the user's connected account too.
+
+        An issuer may revoke all of a person's tokens for one client at once.
+        """
         server = self._server(account.server_id)
         connected = await self._database.read(connected_accounts.connected_to, account.owner, account.server_id)
         if connected and server and server.has_shared_client:
@@ -158,21 +161,21 @@ class ConnectedAccountService:
 
     async def _delete(self, actor: Caller, account: AccountRecord) -> None:
         if server := self._server(account.server_id):
-            with suppress(InvalidRequest, Unavailable), self._explained(account):
+            with suppress(InvalidRequest, Unavailable), self._translating_errors(account):
                 await (await server.auth_for(account)).delete_tokens()
         await self._database.sync(connected_accounts.delete, actor, account)
 
     async def _scopes(self, account: AccountRecord) -> tuple[str, ...]:
         if not (server := self._server(account.server_id)):
             return ()
-        with self._explained(account):
+        with self._translating_errors(account):
             return (await (await server.auth_for(account)).status()).scopes
 
     def _server(self, server_id: str) -> OAuthServer | None:
         return self._host().mcp_servers.oauth_server(server_id)
 
     @contextmanager
-    def _explained(self, account: AccountRecord) -> Generator[None]:
+    def _translating_errors(self, account: AccountRecord) -> Generator[None]:
         """Turn the SDK's errors into ours. The details are for the operator, and go to the log."""
         from mcp.client.oauth import OAuthError, OAuthUnavailableError, PreRegistrationRequiredError
 
@@ -193,7 +196,7 @@ class ConnectedAccountService:
 
 
 def _mark_unseen(connection: Connection, asked: Interrupt) -> None:
-    """The run goes on without its client. One that cannot follow the session gets the outcome with its next turn."""
+    """Mark the resumed run as unseen, so a client that cannot follow the session gets its outcome in the next turn."""
     session = sessions.by_id(connection, asked.session_id)
     if session and session.user == asked.requested_by and asked.run_id not in session.unseen_runs:
         sessions.update(connection, session.id, unseen_runs=(*session.unseen_runs, asked.run_id))

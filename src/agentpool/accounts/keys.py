@@ -53,7 +53,7 @@ class IssuedKey(ApiKey):
 
 
 class KeyService:
-    """An admin manages the keys of their workspace. Anyone else gets `Forbidden`."""
+    """Lets an admin create, list and revoke the keys of their workspace. Anyone else gets `Forbidden`."""
 
     def __init__(self, database: Database) -> None:
         self.verifier = KeyVerifier(database)
@@ -189,7 +189,7 @@ def _check_request(request: KeyRequest) -> None:
 def _latest_expiry(connection: Connection, maker: Caller, request: KeyRequest) -> datetime | None:
     """When the maker loses the rights that the key is to have.
 
-    A token limits only a key with roles, since its short life is that of a sign-in and not of the user's account.
+    A JWT's expiry limits only a key with roles, since it is the end of a sign-in and not of the user's account.
 
     Raises:
         Forbidden: The maker's own key was revoked since the request arrived.

@@ -104,7 +104,7 @@ def later_events(turn: Turn) -> AsyncGenerator[Event]:
 def conversation_key(turn: Turn) -> str:
     """Names the conversation that an agent with a history of its own holds for this turn. Usually the session's id.
 
-    That conversation cannot go on while a turn of it is paused, so a run that has passed one gets another.
+    A conversation cannot continue while one of its turns is paused, so a run that passes a paused run gets a new one.
     """
     has_passed = turn.session_id == turn.run.session.id and turn.run.journal.root.has_passed
     return turn.run_id if has_passed else turn.session_id

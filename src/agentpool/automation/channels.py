@@ -35,14 +35,14 @@ PRUNE_INTERVAL = timedelta(hours=1)
 _THREAD_NOTE = "channel.thread"
 
 TaskHandler = Callable[[ChannelTask], Awaitable[Interrupt | None]]
-"""Does a task, going on from its saved state. If it returns an interrupt, it is called again once that has closed.
+"""Runs a task from its saved state. If it returns an interrupt, it is called again once that has closed.
 
 It raises `Unavailable` to be called again later. Any other error ends the task.
 """
 
 
 class ChannelService:
-    """A task is stored first, and then done by one process. If that process dies, another goes on with it."""
+    """Stores the tasks of chat apps and runs each in one process. If that process dies, another continues it."""
 
     def __init__(self, database: Database, runner: Runner) -> None:
         self._database = database
@@ -104,15 +104,15 @@ class ChannelService:
         """Make a thread continue the caller's session with this id or alias. An unknown alias creates the session."""
         return await self._database.write(_attach, caller, thread, name)
 
-    async def take_turn(self, limit: str, interval: float = 0, burst: int = 1) -> float:
+    async def admit_request(self, limit: str, interval: float = 0, burst: int = 1) -> float:
         """Count a request against a rate limit that all processes share, and return 0; or return the seconds to wait.
 
         The limit allows one request in `interval` seconds, and `burst` at once after a pause.
         """
-        return await self._database.write(_take_turn, TimestampKey("rate_limit", name=limit), interval, burst)
+        return await self._database.write(_admit_request, TimestampKey("rate_limit", name=limit), interval, burst)
 
-    async def hold_back(self, limit: str, seconds: float) -> None:
-        """Make `take_turn` wait this long, where it is called without an interval."""
+    async def delay_requests(self, limit: str, seconds: float) -> None:
+        """Make `admit_request` wait this long, where it is called without an interval."""
         until = now() + timedelta(seconds=seconds)
         await self._database.write(shared_timestamps.advance, TimestampKey("rate_limit", name=limit), until)
 
@@ -162,7 +162,7 @@ def _attach(connection: Connection, caller: Caller, thread: str, name: str) -> S
     return session
 
 
-def _take_turn(connection: Connection, key: TimestampKey, interval: float, burst: int) -> float:
+def _admit_request(connection: Connection, key: TimestampKey, interval: float, burst: int) -> float:
     stored = shared_timestamps.get(connection, key)
     backlog = max((stored.at - now()).total_seconds(), 0) if stored else 0
     if (wait := backlog - interval * (burst - 1)) > 0:

@@ -51,7 +51,7 @@ class WatchedFileChange(NamedTuple):
 
 
 class ToolPeriod(NamedTuple):
-    """The time for which a run's tool call was at work."""
+    """The period in which one of a run's tool calls was running."""
 
     run_id: str
     call: ToolCall
@@ -62,7 +62,7 @@ class ToolPeriod(NamedTuple):
         return change.time is not None and self.start - CLOCK_SLACK <= change.time <= self.end
 
     def has_made(self, change: WatchedFileChange) -> bool:
-        """Whether that is certain, which it is only for a tool that names the file that it edits."""
+        """Whether this call certainly made the change. Only a tool that names the file that it edits shows that."""
         is_edit = self.call.kind == "edit" and self.covers(change)
         return is_edit and os.path.realpath(change.path) in map(os.path.realpath, self.call.paths)
 
@@ -85,15 +85,15 @@ def tool_periods(connection: Connection, target: TargetKey, trigger: str, since:
 class LoopGuard:
     """Notices that a trigger's runs keep changing its files.
 
-    A change during a tool call may also be a user's, so it is never dropped: it waits for one that is clearly not
-    a run's.
+    A change during a tool call may also be a user's, so it is never dropped. It is held back until a file changes
+    while no tool call is running.
     """
 
     def __init__(self) -> None:
         self._chained_runs: set[str] = set()
 
     def may_fire(self, changes: Sequence[WatchedFileChange], periods: Sequence[ToolPeriod]) -> list[WatchedFileChange]:
-        """Those of the changes that need not wait. A deletion never does, since deletions alone cannot go on."""
+        """The changes that are not held back. A deletion never is, since deletions alone cannot form a loop."""
         suspects = [{each.run_id for each in periods if each.covers(change)} for change in changes if change.after]
         self._chained_runs = self._chained_runs.union(*suspects) if all(suspects) else set()
         return [change for change in changes if len(self._chained_runs) < MAX_CHAINED_RUNS or not change.after]

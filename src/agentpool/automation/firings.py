@@ -1,4 +1,4 @@
-"""The life of a firing: it is admitted, its run starts, and when the run ends its alerts are checked.
+"""A firing is one occurrence of a trigger: it is admitted, its run starts, and then the run's alerts are checked.
 
 Each step is stored, so that any process can take the next one, and exactly one does.
 """

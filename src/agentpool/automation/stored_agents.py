@@ -53,7 +53,7 @@ class SavedAgent:
 
 
 class StoredAgentService:
-    """Only its creator and the workspace's admins reach a definition. Others get `Forbidden` or `NotFound`."""
+    """Only an agent's creator and its workspace's admins have access. Others get `Forbidden` or `NotFound`."""
 
     def __init__(self, database: Database, hosts: HostLookup) -> None:
         self._database = database
@@ -242,7 +242,7 @@ class StoredAgentService:
 
 
 def delete_agent(connection: Connection, caller: Caller, agent: StoredAgent, *, replaced_in: str | None) -> None:
-    """If one of the pool's own nodes has taken the agent's name, `replaced_in` is the workspace of its triggers."""
+    """Delete an agent. If a manifest's node has taken its name, `replaced_in` is the workspace of its triggers."""
     key = TargetKey(caller.workspace, agent.name)
     stored_agents.remove(connection, *key)
     if replaced_in != key.workspace:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
 
+from agentpool.decoding import decode_text
 from agentpool.manifest.triggers import WebhookTriggerConfig
 from agentpool.messages import as_dict, as_json, now
 
@@ -68,7 +69,7 @@ def is_signed_by_slack(secret: str, headers: Mapping[str, str], body: bytes) -> 
 
 
 def parse_delivery(trigger: WebhookTriggerConfig, headers: Mapping[str, str], body: bytes) -> WebhookDelivery:
-    text = body.decode(errors="replace")
+    text = decoded.text if (decoded := decode_text(body)) else body.decode(errors="replace")
     payload = _parse_json(text)
     if payload is None and trigger.signature in ("github", "slack") and (form := _parse_form(text)):
         # Both put JSON into the field `payload`. Slack's commands are plain forms.

@@ -18,7 +18,7 @@ from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem, Not
 from agentpool.knowledge import ranking
 from agentpool.knowledge.embedders import build_embedder
 from agentpool.knowledge.files import DocumentFolders
-from agentpool.knowledge.indexer import BaseIndexer, remove_files
+from agentpool.knowledge.indexer import KnowledgeIndexer, remove_files
 from agentpool.manifest import Manifest, redact
 from agentpool.manifest.knowledge import EmbedderConfig
 from agentpool.messages import Passage
@@ -67,11 +67,11 @@ class SearchResults(NamedTuple):
 
 
 class KnowledgeBases:
-    """Checks no permissions. A name that the manifest lacks raises `NotFound`."""
+    """Indexes and searches a manifest's bases, without checking permissions. An unknown name raises `NotFound`."""
 
     def __init__(self, manifest: Manifest, database: Database) -> None:
         """Raises `ManifestError` for an embedder that cannot be built."""
-        self._indexers: dict[str, BaseIndexer] = {}
+        self._indexers: dict[str, KnowledgeIndexer] = {}
         self.names = list(manifest.knowledge)
         self._configs = manifest.knowledge
         self._manifest = manifest
@@ -89,7 +89,8 @@ class KnowledgeBases:
             except ModelSetupError as error:
                 problems.append(manifest.problem(("knowledge", name, "embedder"), str(error)))
             folders = DocumentFolders(config, manifest.folder, server_files(manifest, database.path))
-            self._indexers[name] = BaseIndexer(database, name, config, folders, self._vectors.get(name), self._redact)
+            vectors = self._vectors.get(name)
+            self._indexers[name] = KnowledgeIndexer(database, name, config, folders, vectors, self._redact)
         if problems:
             raise ManifestError(problems)
 
@@ -187,7 +188,7 @@ class KnowledgeBases:
         scores = await vectors.nearest(question, ranking.CANDIDATES)
         return {chunk: scores[chunk.number] for chunk in await self._database.read(knowledge.load_chunks, list(scores))}
 
-    def _indexer(self, name: str) -> BaseIndexer:
+    def _indexer(self, name: str) -> KnowledgeIndexer:
         if name not in self._indexers:
             raise NotFound(f"There is no knowledge base {name!r}. Available: {', '.join(self._indexers) or 'none'}.")
         return self._indexers[name]

@@ -1,4 +1,4 @@
-"""`BaseIndexer`: keeps one base's index equal to its files.
+"""`KnowledgeIndexer`: keeps one base's index equal to its files.
 
 Every process looks for changes, and one at a time indexes. A process acts only on what changed since it last looked,
 so replicas whose files differ during a deployment do not undo each other's work.
@@ -42,7 +42,7 @@ _PAUSE_PER_SCAN = 50
 """The pause between scans is at least this many times a scan's CPU time."""
 
 
-class BaseIndexer:
+class KnowledgeIndexer:
     def __init__(
         self,
         database: Database,

@@ -29,7 +29,7 @@ class EmbedderFailed(Unavailable):
 
 
 class VectorIndex:
-    """Without pgvector, the vectors are kept in memory once they have been searched."""
+    """The vectors of one base. Without pgvector, they are kept in memory from the first search on."""
 
     def __init__(
         self, database: Database, base: str, embedder: EmbeddingModel, identifier: str, redact: Callable[[str], str]

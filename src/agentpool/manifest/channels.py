@@ -8,21 +8,17 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from agentpool.manifest.settings import UserName
-from agentpool.manifest.values import Config, NodeRef, Text, Url, validated_by
+from agentpool.manifest.values import Config, NodeRef, Text, Url, must_match
 
-
-def _check_token(text: str) -> None:
-    if not re.fullmatch(r"[!-~]+", text):
-        raise ValueError("must be the token as Slack shows it, without spaces")
-
-
-def _check_id(text: str) -> None:
-    if not re.fullmatch(r"[A-Z][\w-]*", text, re.ASCII):
-        raise ValueError(f"'{text}' is not a Slack id, such as C0123 or U0456; copy it from the details or the profile")
-
-
-SlackToken = Annotated[str, validated_by(_check_token)]
-SlackId = Annotated[str, validated_by(_check_id)]
+SlackToken = Annotated[str, must_match(r"[!-~]+", "must be the token as Slack shows it, without spaces")]
+SlackId = Annotated[
+    str,
+    must_match(
+        r"[A-Z][\w-]*",
+        "'{}' is not a Slack id, such as C0123 or U0456; copy it from the details or the profile",
+        re.ASCII,
+    ),
+]
 
 
 class SlackUserConfig(Config):

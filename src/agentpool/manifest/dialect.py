@@ -40,6 +40,7 @@ from agentpool.manifest.tools import (
     SkillFoldersConfig,
     StdioMcpServerConfig,
     WorkerConfig,
+    is_url,
 )
 from agentpool.manifest.values import Config, suggest
 
@@ -247,7 +248,7 @@ class DialectRewriter:
 
     def _rewrite_mcp_server(self, item: DocumentItem) -> DocumentItem:
         item = _translate_server_keys(item)
-        if item.text is not None and item.text.startswith(("http://", "https://")):
+        if item.text is not None and is_url(item.text):
             item = item.wrapped_in("url")
         elif item.text is not None:
             try:
@@ -414,11 +415,11 @@ def _model_names(item: DocumentItem) -> Iterator[DocumentItem]:
 
 def _merge_agent_aliases(item: DocumentItem) -> DocumentItem:
     if item.get("type").text == "acp" and "env_vars" in item.entries:
-        older, env = item.get("env_vars"), item.get("env")
-        if older.is_map and env.is_map:
-            return item.without("env_vars").with_entries({"env": older.with_entries(env.entries)})
+        alias, env = item.get("env_vars"), item.get("env")
+        if alias.is_map and env.is_map:
+            return item.without("env_vars").with_entries({"env": alias.with_entries(env.entries)})
         if env.value is None:
-            return item.without("env_vars").with_entries({"env": older})
+            return item.without("env_vars").with_entries({"env": alias})
     if not item.is_map or item.get("type").text not in (None, "native"):
         return item
     prompts = [part for key in ("system_prompt", "system_prompts") for part in item.get(key).as_list().elements]

@@ -8,27 +8,29 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, ByteSize, Field, ValidationInfo
+from pydantic import ByteSize, Field
 
-from agentpool.manifest.values import Config, Size, Text, Timeout, Url, ValidationScope, suggest, validated_by
+from agentpool.manifest.values import (
+    Config,
+    Size,
+    Text,
+    Timeout,
+    Url,
+    must_match,
+    resolved_by,
+    suggest,
+    validated_by,
+)
 from agentpool.search_terms import languages
 
 LOCAL_EMBEDDER = "local"
 
 
-def _resolve_path(path: str, info: ValidationInfo) -> str:
-    scope = info.context
-    if not isinstance(scope, ValidationScope) or path in scope.unexpanded:
-        return path
-    resolved = os.path.normpath(Path(scope.folder, os.path.expanduser(path)))  # noqa: PTH111 (`Path`'s may raise)
+def _resolve_path(path: str, folder: Path) -> str:
+    resolved = os.path.normpath(Path(folder, os.path.expanduser(path)))  # noqa: PTH111 (`Path`'s may raise)
     if not os.path.exists(resolved):  # noqa: PTH110
         raise ValueError(f"there is no folder or file {resolved}; paths start at the manifest's folder")
     return resolved
-
-
-def _check_name(name: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
-        raise ValueError(f"'{name}' cannot name a knowledge base; use up to 64 letters, digits, '_', '.' and '-'")
 
 
 def _check_language(language: str) -> None:
@@ -41,7 +43,12 @@ def _check_identifier(text: str) -> None:
         raise ValueError(f"'{text}' is neither local nor provider:model, such as openai:text-embedding-3-small")
 
 
-BaseName = Annotated[str, validated_by(_check_name)]
+KnowledgeBaseName = Annotated[
+    str,
+    must_match(
+        r"\w[\w.-]{0,63}", "'{}' cannot name a knowledge base; use up to 64 letters, digits, '_', '.' and '-'", re.ASCII
+    ),
+]
 
 
 class EmbedderConfig(Config):
@@ -62,7 +69,7 @@ class EmbedderConfig(Config):
 class KnowledgeBaseConfig(Config):
     """Documents that agents can search: Markdown, text, HTML, PDF and DOCX."""
 
-    paths: tuple[Annotated[Text, AfterValidator(_resolve_path)], ...] = Field(
+    paths: tuple[Annotated[Text, resolved_by(_resolve_path)], ...] = Field(
         min_length=1, description="Folders, with their subfolders, or single files."
     )
     description: str | None = Field(default=None, description="What the documents are about. The model is told this.")

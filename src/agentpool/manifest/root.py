@@ -14,7 +14,7 @@ from agentpool.errors import ManifestProblem
 from agentpool.manifest.approvals import ApprovalsConfig
 from agentpool.manifest.channels import ChatChannelsConfig
 from agentpool.manifest.document import DocumentItem, Loc, SourcePosition
-from agentpool.manifest.knowledge import BaseName, KnowledgeBaseConfig
+from agentpool.manifest.knowledge import KnowledgeBaseConfig, KnowledgeBaseName
 from agentpool.manifest.models import ModelConfig, ResilienceConfig
 from agentpool.manifest.nodes import (
     AcpAgentConfig,
@@ -103,7 +103,7 @@ class Manifest(Config):
     builder: BuilderConfig = Field(default_factory=BuilderConfig, description="Drafts stored agents.")
     prompts: PromptLibraryConfig = Field(default_factory=PromptLibraryConfig, description="Shared prompts.")
     skills: SkillFoldersConfig = Field(default_factory=SkillFoldersConfig, description="Where skills are.")
-    knowledge: dict[BaseName, KnowledgeBaseConfig] = Field(default={}, description="Knowledge bases by name.")
+    knowledge: dict[KnowledgeBaseName, KnowledgeBaseConfig] = Field(default={}, description="Knowledge bases by name.")
     commands: dict[str, CommandConfig] = Field(default={}, description="Slash commands by name.")
     storage: StorageConfig = Field(default_factory=StorageConfig, description="Where sessions are kept.")
     approvals: ApprovalsConfig = Field(default_factory=ApprovalsConfig, description="Settings for approvals.")

@@ -31,7 +31,7 @@ def manifest_schema() -> Schema:
     for model, keys in ONE_OR_MORE.items():
         properties = definitions[model.__name__]["properties"]
         properties |= {key: _any_of(properties[key], properties[key]["items"]) for key in keys}
-    _add_older_spellings(schema["properties"], definitions)
+    _add_alternative_spellings(schema["properties"], definitions)
     _add_mcp_json_spellings(schema["properties"], definitions)
     for model in (*SHORTHANDS, ProviderModelConfig, ResponseConfig, StdioMcpServerConfig):
         definitions[model.__name__] = _any_of(definitions[model.__name__], {"type": "string"})
@@ -39,7 +39,7 @@ def manifest_schema() -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
-def _add_older_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
+def _add_alternative_spellings(root: Schema, definitions: dict[str, Schema]) -> None:
     def properties(name: str) -> Schema:
         return definitions[name]["properties"]
 

@@ -26,7 +26,7 @@ from agentpool.manifest.triggers import (
     TimeTriggerConfig,
     TimeZone,
     check_one_timezone,
-    matching,
+    documented_pattern,
 )
 from agentpool.manifest.values import (
     Config,
@@ -56,7 +56,7 @@ def _check_not_blank(text: str) -> None:
 
 Webhook = Annotated[Url, Field(max_length=2000), validated_by(_check_no_variables)]
 FieldName = Annotated[
-    str, *matching(r"^[A-Za-z][A-Za-z0-9_]{0,63}$", "a letter, then up to 63 letters, digits and `_`")
+    str, *documented_pattern(r"^[A-Za-z][A-Za-z0-9_]{0,63}$", "a letter, then up to 63 letters, digits and `_`")
 ]
 PromptText = Annotated[str, Field(max_length=50_000), validated_by(_check_not_blank)]
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import ByteSize, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from agentpool.manifest.approvals import ApprovalRules, check_rules, rules_field
 from agentpool.manifest.values import (
@@ -20,8 +20,9 @@ from agentpool.manifest.values import (
     Text,
     Timeout,
     Url,
-    ValidationScope,
+    must_match,
     reference_to,
+    resolved_by,
     union_error,
     validated_by,
 )
@@ -31,16 +32,13 @@ def is_url(spec: str) -> bool:
     return spec.lower().startswith(("http://", "https://"))
 
 
-def _resolve_spec(spec: str, info: ValidationInfo) -> str:
-    scope = info.context
-    if not isinstance(scope, ValidationScope) or spec in scope.unexpanded or is_url(spec):
+def _resolve_spec(spec: str, folder: Path) -> str:
+    if is_url(spec):
         return spec
-    path = scope.folder / spec
-    try:
+    path = folder / spec
+    with suppress(OSError):  # a name that is too long
         if path.is_file():
             return str(path)
-    except OSError:  # a name that is too long
-        pass
     raise ValueError(f"there is no file {path}; give a URL, or a path from the manifest's folder")
 
 
@@ -49,35 +47,21 @@ def _check_header(text: str) -> None:
         raise ValueError("must be one line of ASCII, with no space at either end")
 
 
-def _check_tool_name(text: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", text):
-        raise ValueError(f"'{text}' cannot name a tool; use up to 64 letters, digits, '_' and '-'")
-
-
-def _check_namespace(text: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", text):
-        raise ValueError("must be up to 32 letters, digits, '_' and '-'")
-
-
-def _resolve_folder(path: Path, info: ValidationInfo) -> Path:
-    scope = info.context
-    if not isinstance(scope, ValidationScope) or path in map(Path, scope.unexpanded):
-        return path
-    try:
-        path = scope.folder / path.expanduser()
+def _resolve_folder(path: Path, folder: Path) -> Path:
+    with suppress(OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
+        path = folder / path.expanduser()
         if path.is_dir():
             return path
-    except (OSError, RuntimeError):  # a name that is too long, or the home of an unknown user
-        pass
     raise ValueError(f"there is no folder {path}; paths start at the manifest's folder")
 
 
 HeaderText = Annotated[str, validated_by(_check_header)]
 Credential = Annotated[HeaderText, Field(min_length=1)]
-
-
-FolderPath = Annotated[Path, AfterValidator(_resolve_folder)]
-ToolName = Annotated[str, validated_by(_check_tool_name)]
+FolderPath = Annotated[Path, resolved_by(_resolve_folder)]
+ToolName = Annotated[
+    str, must_match(r"[A-Za-z0-9_-]{1,64}", "'{}' cannot name a tool; use up to 64 letters, digits, '_' and '-'")
+]
+Namespace = Annotated[str, must_match(r"[A-Za-z0-9_-]{1,32}", "must be up to 32 letters, digits, '_' and '-'")]
 ToolSelection = Annotated[bool | tuple[str, ...], union_error("true, false or a list of tool names")]
 
 
@@ -135,7 +119,7 @@ class OpenApiConfig(GatedConfig):
     type: Literal["openapi"] = Field(default="openapi", description="The kind of tool.")
     enabled: bool = Field(default=True, description="Whether the agent gets these tools.")
     permission_level: PermissionLevel | None = Field(default=None, description=LEVEL_DESCRIPTION)
-    spec: Annotated[Text, AfterValidator(_resolve_spec)] = Field(description="The document: a file or a URL.")
+    spec: Annotated[Text, resolved_by(_resolve_spec)] = Field(description="The document: a file or a URL.")
     base_url: Url | None = Field(default=None, description="Where the API is. Default: the document's first server.")
     auth: ApiAuthConfig | None = Field(default=None, description="The credential that is sent with every call.")
     headers: dict[str, HeaderText] = Field(default={}, repr=False, description="Sent with every call.")
@@ -146,9 +130,7 @@ class OpenApiConfig(GatedConfig):
     read_only: tuple[Text, ...] = Field(default=(), description="Operations that change nothing, though not GET.")
     requires_confirmation: bool = Field(default=True, description="Ask for approval before each change.")
     approver_role: Text | None = Field(default=None, description="Ask before each change; only this role can approve.")
-    namespace: Annotated[str, validated_by(_check_namespace)] | None = Field(
-        default=None, description="Goes in front of each tool's name."
-    )
+    namespace: Namespace | None = Field(default=None, description="Goes in front of each tool's name.")
     timeout: Timeout = Field(default=30, description="How long a call may take.")
     max_response: Size = Field(default=ByteSize(100_000), description="How much of a response is read.")
 

@@ -17,7 +17,16 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
-from agentpool.manifest.values import Config, Duration, Template, Text, Url, closest_match, validated_by
+from agentpool.manifest.values import (
+    Config,
+    Duration,
+    Template,
+    Text,
+    Url,
+    closest_match,
+    must_match,
+    validated_by,
+)
 
 _MACROS = {
     "@YEARLY": "0 0 1 1 *",
@@ -198,26 +207,23 @@ def _check_timezone(name: str) -> None:
         raise ValueError(f"'{name}' is not a time zone; {advice}") from None
 
 
-def _check_metric(metric: str) -> None:
-    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", metric):
-        raise ValueError("must name a field of the answer, such as error_rate or totals.errors")
-
-
-def matching(pattern: str, in_words: str) -> tuple[Any, Any]:
-    """The annotations of a string that must match a pattern. A mistake is explained in words."""
-
-    def check(text: str) -> None:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"must be {in_words}")
-
-    return validated_by(check), Field(json_schema_extra={"pattern": pattern})
+def documented_pattern(pattern: str, in_words: str) -> tuple[Any, Any]:
+    """Like `must_match`, for a pattern that the JSON Schema shows too."""
+    return must_match(pattern, f"must be {in_words}"), Field(json_schema_extra={"pattern": pattern})
 
 
 Cron = Annotated[str, Field(max_length=200), validated_by(_check_cron)]
 TimeZone = Annotated[str, validated_by(_check_timezone)]
-Metric = Annotated[str, Field(max_length=200), validated_by(_check_metric)]
+Metric = Annotated[
+    str,
+    Field(max_length=200),
+    must_match(r"[\w-]+(\.[\w-]+)*", "must name a field of the answer, such as error_rate or totals.errors"),
+]
 Name = Annotated[
-    str, *matching(r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$", "a letter or digit, then up to 63 of those, `_`, `.` and `-`")
+    str,
+    *documented_pattern(
+        r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$", "a letter or digit, then up to 63 of those, `_`, `.` and `-`"
+    ),
 ]
 
 

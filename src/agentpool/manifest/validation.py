@@ -53,10 +53,10 @@ class UnsupportedKeys:
     owners: tuple[type[Config], ...]
     errors: str = ""  # ignoring these would change an agent's behaviour or access rules
     warnings: str = ""
-    instead: str = ""  # overrides INSTEAD for these owners
+    instead: str = ""  # overrides REPLACEMENTS for these owners
 
 
-KEYS = (
+UNSUPPORTED_KEYS = (
     UnsupportedKeys(
         (Manifest,),
         errors="file_agents jobs resources compaction conversion pool_server team_mode",
@@ -111,7 +111,7 @@ _HARMLESS: dict[str, Any] = {
 }
 
 # Unsupported values of `type`, keyed by the first class of each union.
-TYPES: dict[type[Config], str] = {
+UNSUPPORTED_TYPES: dict[type[Config], str] = {
     AgentConfig: "claude_code codex",
     ProviderModelConfig: "test function import input",
     StaticPromptConfig: "package",
@@ -124,7 +124,7 @@ TYPES: dict[type[Config], str] = {
 
 
 # The supported replacement for a key or a type.
-INSTEAD = {
+REPLACEMENTS = {
     "claude_code": "use {type: acp, provider: claude}",
     "codex": "use {type: acp, provider: codex}",
     "compaction": "long sessions are compacted anyway; to choose how, give an agent 'memory'",
@@ -251,9 +251,9 @@ class _Normaliser:
 
 
 def _unsupported_key(owner: type[Config], key: str, item: DocumentItem) -> ManifestProblem | None:
-    for keys in KEYS:
+    for keys in UNSUPPORTED_KEYS:
         if issubclass(owner, keys.owners) and key in (*keys.errors.split(), *keys.warnings.split()):
-            instead = keys.instead or INSTEAD.get(key)
+            instead = keys.instead or REPLACEMENTS.get(key)
             if key in keys.warnings.split() or item.value in (None, [], {}, _HARMLESS.get(key)):
                 advice = f"; {instead}" if instead else ""
                 return item.start.problem(f"'{key}' is not supported, and is ignored{advice}", "warning")
@@ -263,9 +263,9 @@ def _unsupported_key(owner: type[Config], key: str, item: DocumentItem) -> Manif
 
 
 def _unsupported_type(family: type[Config], kind: DocumentItem, supported: list[str]) -> ManifestProblem | None:
-    if (name := kind.text or "") not in TYPES.get(family, "").split():
+    if (name := kind.text or "") not in UNSUPPORTED_TYPES.get(family, "").split():
         return None
-    advice = INSTEAD.get(name) or f"use {' or '.join(supported)}"
+    advice = REPLACEMENTS.get(name) or f"use {' or '.join(supported)}"
     return kind.position.problem(f"the type '{name}' is not supported; {advice}")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -25,6 +25,8 @@ from pydantic import (
 )
 
 from agentpool.budgets import PeriodBudget
+
+PathT = TypeVar("PathT", str, Path)
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, None: 1}
 _DURATION = r"^(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?$"
@@ -76,6 +78,28 @@ def validated_by(check: Callable[[str], object]) -> AfterValidator:
         except RecursionError:
             raise ValueError("is nested too deeply; simplify it") from None
         return text
+
+    return AfterValidator(validate)
+
+
+def must_match(pattern: str, problem: str, flags: int = 0) -> AfterValidator:
+    """A validator that requires a string to match a pattern. In the message `problem`, `{}` stands for the string."""
+
+    def check(text: str) -> None:
+        if not re.fullmatch(pattern, text, flags):
+            raise ValueError(problem.format(text))
+
+    return validated_by(check)
+
+
+def resolved_by(resolve: Callable[[PathT, Path], PathT]) -> AfterValidator:
+    """A validator that calls `resolve` with a path and the manifest's folder, unless the path has an unset variable."""
+
+    def validate(path: PathT, info: ValidationInfo) -> PathT:
+        scope = info.context
+        if not isinstance(scope, ValidationScope) or Path(path) in map(Path, scope.unexpanded):
+            return path
+        return resolve(path, scope.folder)
 
     return AfterValidator(validate)
 

@@ -47,7 +47,7 @@ class Histogram:
 
 
 class Metrics:
-    """Every key is, or begins with, the name of a node."""
+    """This process's counters and histograms. Every key is, or begins with, the name of a node."""
 
     def __init__(self) -> None:
         self.worker: int | None = None

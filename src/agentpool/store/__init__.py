@@ -1,1 +1,1 @@
-"""The database: its schema, its transactions, and for each table a module of functions that take a connection."""
+"""The database: its schema, its transactions, and for each topic a module of functions that take a connection."""

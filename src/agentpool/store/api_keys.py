@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, select, text
+from sqlalchemy import Connection, bindparam, func, select, text
 
 from agentpool.budgets import KeyBudget
 from agentpool.messages import now
@@ -14,8 +14,8 @@ from agentpool.records import Page
 from agentpool.requests import Caller
 from agentpool.store import audit
 from agentpool.store.database import announce
-from agentpool.store.schema import api_keys, matching
-from agentpool.store.statements import fetch_page
+from agentpool.store.schema import api_keys
+from agentpool.store.statements import RowMapper, fetch_page, filters_on
 
 ID_PREFIX = "key_"
 
@@ -52,54 +52,49 @@ class ApiKey:
 
 
 _RIGHTS = ("roles", "agents", "can_approve", "can_name_end_users", "budget", "maker_budgets")
-_FIELDS = tuple(field.name for field in fields(ApiKey))
-_SELECT = select(*api_keys.c[_FIELDS])
-_BY_DIGEST = _SELECT.where(api_keys.c.digest == bindparam("digest"))
+_KEYS = RowMapper(ApiKey, api_keys)
+_BY_DIGEST = _KEYS.select.where(api_keys.c.digest == bindparam("digest"))
+_UNREVOKED = api_keys.c.revoked_at.is_(None)
 _REVOCATIONS = select(func.count()).select_from(api_keys).where(text("revoked_at IS NOT NULL"))
 
 
 def insert(connection: Connection, maker: Caller, key: ApiKey, digest: str) -> None:
-    connection.execute(api_keys.insert(), {"digest": digest, **{name: getattr(key, name) for name in _FIELDS}})
+    connection.execute(api_keys.insert(), {"digest": digest, **_KEYS.to_row(key)})
     details = {name: getattr(key, name) for name in (*_RIGHTS, "expires_at")}
     audit.record(connection, "key.created", maker, key.id, user=key.user, details=details)
 
 
 def find(connection: Connection, workspace: str | None, key_id: str) -> ApiKey | None:
     """The key with this id, in one workspace or for None in any."""
-    query = _SELECT.where(api_keys.c.id == key_id, *_in_workspace(workspace))
-    row = connection.execute(query).mappings().first() if key_id.isprintable() else None
-    return _from_row(row) if row else None
+    return _KEYS.first(connection, *filters_on(api_keys, id=key_id, workspace=workspace))
 
 
 def look_up(connection: Connection, digest: str) -> tuple[ApiKey | None, int]:
     """The key whose secret has this digest, and the number of keys that have been revoked in all."""
     row = connection.execute(_BY_DIGEST, {"digest": digest}).mappings().first()
-    return _from_row(row) if row else None, connection.execute(_REVOCATIONS).scalar_one()
+    return _KEYS.from_row(row) if row else None, connection.execute(_REVOCATIONS).scalar_one()
 
 
 def active(connection: Connection, workspace: str, user: str | None = None) -> list[ApiKey]:
     """The keys of a workspace, or of one of its users, that are neither revoked nor expired."""
-    query = _SELECT.where(api_keys.c.workspace == workspace, api_keys.c.revoked_at.is_(None))
-    rows = connection.execute(query if user is None else query.where(api_keys.c.user == user)).mappings()
-    return [key for key in map(_from_row, rows) if key.is_active]
+    unrevoked = _KEYS.where(connection, _UNREVOKED, *filters_on(api_keys, workspace=workspace, user=user))
+    return [key for key in unrevoked if key.is_active]
 
 
 def recent(
     connection: Connection, workspace: str | None, *, user: str | None, revoked: bool, after: str | None, limit: int
 ) -> Page[ApiKey]:
     """The newest first, in one workspace or for None in all. `revoked` includes the revoked keys."""
-    query = _SELECT.where(*_in_workspace(workspace))
-    if user is not None:
-        query = query.where(api_keys.c.user == user)
+    query = _KEYS.select.where(*filters_on(api_keys, workspace=workspace, user=user))
     if not revoked:
-        query = query.where(api_keys.c.revoked_at.is_(None))
-    return fetch_page(connection, query, api_keys.c.number, _from_row, after=after, limit=limit, newest_first=True)
+        query = query.where(_UNREVOKED)
+    return fetch_page(connection, query, api_keys.c.number, _KEYS.from_row, after=after, limit=limit, newest_first=True)
 
 
 def revoke(connection: Connection, caller: Caller, key: ApiKey) -> None:
     """A key that is already revoked stays as it is."""
-    unrevoked = api_keys.c.id == key.id, api_keys.c.revoked_at.is_(None)
-    if connection.execute(api_keys.update().where(*unrevoked).values(revoked_at=now())).rowcount:
+    revocation = api_keys.update().where(api_keys.c.id == key.id, _UNREVOKED).values(revoked_at=now())
+    if connection.execute(revocation).rowcount:
         audit.record(connection, "key.revoked", caller, key.id, user=key.user)
 
 
@@ -108,11 +103,3 @@ def record_uses(connection: Connection, times: Mapping[str, datetime]) -> None:
     statement = api_keys.update().where(api_keys.c.id == bindparam("key"))
     connection.execute(statement, [{"key": key_id, "last_used_at": at} for key_id, at in sorted(times.items())])
     announce(connection, api_keys.name)  # a topic without followers, so that none is woken
-
-
-def _in_workspace(workspace: str | None) -> list[ColumnElement[bool]]:
-    return [] if workspace is None else [matching(api_keys, workspace=workspace)]
-
-
-def _from_row(row: RowMapping) -> ApiKey:
-    return ApiKey(**{name: row[name] for name in _FIELDS})

@@ -16,7 +16,7 @@ from agentpool.requests import Caller
 from agentpool.store import locks
 from agentpool.store.database import Database, announce
 from agentpool.store.schema import audit, matching, sessions
-from agentpool.store.statements import fetch_page
+from agentpool.store.statements import fetch_page, filters_on
 
 ENTRIES_PER_PRUNE = 2000
 READ_INTERVAL = timedelta(minutes=10)
@@ -124,7 +124,7 @@ def prune(connection: Connection, before: datetime) -> int:
 
 
 class AuditLog:
-    """An admin reads the entries of their workspace."""
+    """Lets an admin read the entries of their workspace."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -162,10 +162,8 @@ def _unrecorded_reads(
 
 
 def _conditions(filters: AuditQuery) -> list[ColumnElement[bool]]:
-    equal = {"actor": filters.actor, "target": filters.target, "user": filters.user}
-    conditions = [audit.c[name] == value for name, value in equal.items() if value is not None]
-    if filters.action is not None:
-        action = filters.action if filters.action.isprintable() else ""
+    conditions = filters_on(audit, actor=filters.actor, target=filters.target, user=filters.user)
+    if (action := filters.action) is not None:
         conditions.append((audit.c.action == action) | audit.c.action.startswith(f"{action}.", autoescape=True))
     if filters.since is not None:
         conditions.append(audit.c.at >= filters.since)

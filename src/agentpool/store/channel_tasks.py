@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +13,7 @@ from agentpool.errors import NotFound
 from agentpool.messages import now
 from agentpool.store import locks, processes
 from agentpool.store.schema import channel_tasks, interrupts, matching, runs
+from agentpool.store.statements import RowMapper
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,7 +35,7 @@ class ChannelTask:
     created_at: datetime = field(default_factory=now)
 
 
-_FIELDS = [each.name for each in fields(ChannelTask)]
+_TASKS = RowMapper(ChannelTask, channel_tasks)
 _READY = text("channel_tasks.status = 'ready'")  # a literal, or SQLite would not use the partial index
 
 
@@ -45,18 +46,15 @@ def insert(connection: Connection, task: ChannelTask) -> None:
         return
     if task.run_id and not connection.scalar(select(runs.c.id).where(runs.c.id == task.run_id)):
         raise NotFound(f"There is no run {task.run_id!r}.")
-    connection.execute(channel_tasks.insert(), {name: getattr(task, name) for name in _FIELDS} | {"status": "ready"})
+    connection.execute(channel_tasks.insert(), _TASKS.to_row(task) | {"status": "ready"})
 
 
 def available(connection: Connection, channel: str, process_id: str, running: Collection[str]) -> list[ChannelTask]:
-    """The tasks whose turn it is, oldest first, except those that are `running` or belong to another live process."""
+    """The first ready task of each queue, oldest first, unless it is `running` or belongs to another live process."""
     columns = channel_tasks.c
     firsts = select(func.min(columns.number)).where(_READY).group_by(func.coalesce(columns.queue, columns.id))
-    query = select(*columns[tuple(_FIELDS)]).where(
-        columns.number.in_(firsts.correlate(None)), columns.channel == channel
-    )
-    found = connection.execute(query.order_by(columns.number)).mappings()
-    tasks = [ChannelTask(**row) for row in found if row["id"] not in running]
+    query = _TASKS.select.where(columns.number.in_(firsts.correlate(None)), columns.channel == channel)
+    tasks = [task for task in _TASKS.all(connection, query.order_by(columns.number)) if task.id not in running]
     others = processes.live_ids(connection) - {process_id} if tasks else ()
     return [task for task in tasks if task.process_id not in others]
 
@@ -89,7 +87,7 @@ def release(connection: Connection, run_id: str, interrupt_id: str) -> None:
 
 
 def prune(connection: Connection, before: datetime) -> None:
-    """Delete old tasks that have ended. Until then, they are what makes a repeated event known."""
+    """Delete old tasks that have ended. Until then, a repeated event is recognized by its task."""
     connection.execute(
         channel_tasks.delete().where(channel_tasks.c.status == "done", channel_tasks.c.created_at < before)
     )

@@ -7,10 +7,10 @@ known that the user finished the sign-in and not someone else who had the link.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, select
+from sqlalchemy import ColumnElement, Connection, select
 
 from agentpool.errors import NotFound
 from agentpool.ids import new_id
@@ -20,7 +20,7 @@ from agentpool.requests import Caller
 from agentpool.store import audit, locks
 from agentpool.store.schema import connected_accounts as accounts
 from agentpool.store.schema import matching, oauth_records
-from agentpool.store.statements import fetch_page
+from agentpool.store.statements import RowMapper, fetch_page
 
 SIGN_IN_LIFETIME = timedelta(minutes=30)
 CODE_LIFETIME = timedelta(minutes=15)
@@ -45,14 +45,14 @@ class AccountRecord:
         return Caller(self.user, self.workspace)
 
 
-_SELECT = select(*(accounts.c[field.name] for field in fields(AccountRecord)))
+_ACCOUNTS = RowMapper(AccountRecord, accounts)
 _CONNECTED = accounts.c.connected_at.is_not(None)
 
 
 def begin(connection: Connection, owner: Caller, server_id: str, server: str) -> AccountRecord:
     """Store a pending account, in place of the owner's oldest if there are too many."""
     _lock(connection, owner)
-    pending = select(accounts.c.id).where(_at(owner, server_id), ~_CONNECTED).order_by(accounts.c.number.desc())
+    pending = select(accounts.c.id).where(_at_server(owner, server_id), ~_CONNECTED).order_by(accounts.c.number.desc())
     surplus = connection.scalars(pending.offset(MAX_PENDING - 1)).all()
     _discard(connection, accounts.c.id.in_(surplus))
     row = {"workspace": owner.workspace, "user": owner.user, "server_id": server_id, "server": server}
@@ -70,7 +70,7 @@ def set_code(connection: Connection, account: AccountRecord, code_hash: str) -> 
 def confirm_by_code(connection: Connection, owner: Caller, server_id: str, code_hash: str) -> None:
     """Connect the owner's pending account that has this code, if there is one."""
     _lock(connection, owner)
-    if account := _first(connection, _at(owner, server_id) & (accounts.c.code_hash == code_hash)):
+    if account := _find_unexpired(connection, _at_server(owner, server_id) & (accounts.c.code_hash == code_hash)):
         confirm(connection, account)
 
 
@@ -80,16 +80,16 @@ def confirm(connection: Connection, account: AccountRecord) -> None:
     _lock(connection, owner)
     pending = accounts.update().where(accounts.c.id == account.id, ~_CONNECTED)
     if connection.execute(pending.values(connected_at=now(), code_hash=None, expires_at=None)).rowcount:
-        _discard(connection, _at(owner, account.server_id) & (accounts.c.id != account.id))
+        _discard(connection, _at_server(owner, account.server_id) & (accounts.c.id != account.id))
         _audit(connection, "account.connected", owner, account)
 
 
 def by_id(connection: Connection, account_id: str) -> AccountRecord | None:
-    return _first(connection, accounts.c.id == account_id) if account_id.isprintable() else None
+    return _find_unexpired(connection, accounts.c.id == account_id)
 
 
 def connected_to(connection: Connection, owner: Caller, server_id: str) -> AccountRecord | None:
-    return _first(connection, _at(owner, server_id) & _CONNECTED)
+    return _find_unexpired(connection, _at_server(owner, server_id) & _CONNECTED)
 
 
 def get(connection: Connection, owner: Caller, account_id: str) -> AccountRecord:
@@ -100,18 +100,20 @@ def get(connection: Connection, owner: Caller, account_id: str) -> AccountRecord
 
 
 def of_user(connection: Connection, owner: Caller) -> Sequence[AccountRecord]:
-    """The pending ones too."""
-    return [_from_row(row) for row in connection.execute(_SELECT.where(_owned_by(owner))).mappings()]
+    """The owner's accounts, including those that are pending."""
+    return _ACCOUNTS.where(connection, _owned_by(owner))
 
 
 def expired(connection: Connection) -> Sequence[AccountRecord]:
     """The pending accounts that can no longer be confirmed."""
-    return [_from_row(row) for row in connection.execute(_SELECT.where(accounts.c.expires_at <= now())).mappings()]
+    return _ACCOUNTS.where(connection, accounts.c.expires_at <= now())
 
 
 def recent(connection: Connection, owner: Caller, *, after: str | None, limit: int) -> Page[AccountRecord]:
-    query = _SELECT.where(_owned_by(owner), _CONNECTED)
-    return fetch_page(connection, query, accounts.c.number, _from_row, after=after, limit=limit, newest_first=True)
+    query = _ACCOUNTS.select.where(_owned_by(owner), _CONNECTED)
+    return fetch_page(
+        connection, query, accounts.c.number, _ACCOUNTS.from_row, after=after, limit=limit, newest_first=True
+    )
 
 
 def delete(connection: Connection, actor: Caller, account: AccountRecord) -> None:
@@ -153,18 +155,13 @@ def _lock(connection: Connection, owner: Caller) -> None:
     locks.lock(connection, "connected_accounts", owner.workspace, owner.user)
 
 
-def _first(connection: Connection, condition: ColumnElement[bool]) -> AccountRecord | None:
-    row = connection.execute(_SELECT.where(condition, _CONNECTED | (accounts.c.expires_at > now()))).mappings().first()
-    return None if row is None else _from_row(row)
+def _find_unexpired(connection: Connection, condition: ColumnElement[bool]) -> AccountRecord | None:
+    return _ACCOUNTS.first(connection, condition, _CONNECTED | (accounts.c.expires_at > now()))
 
 
 def _owned_by(owner: Caller) -> ColumnElement[bool]:
     return matching(accounts, workspace=owner.workspace, user=owner.user)
 
 
-def _at(owner: Caller, server_id: str) -> ColumnElement[bool]:
+def _at_server(owner: Caller, server_id: str) -> ColumnElement[bool]:
     return _owned_by(owner) & (accounts.c.server_id == server_id)
-
-
-def _from_row(row: RowMapping) -> AccountRecord:
-    return AccountRecord(**{field.name: row[field.name] for field in fields(AccountRecord)})

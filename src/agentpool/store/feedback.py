@@ -22,6 +22,8 @@ from agentpool.store.sessions import visible_to
 from agentpool.store.statements import fetch_page
 
 EDITABLE_FIELDS = ("rating", "comment", "correction")
+GOOD_RATING = 4
+"""With at least this rating, an uncorrected answer is exported as the expected output."""
 
 _ROWS = feedback.join(runs).join(sessions)
 _SELECT = select(
@@ -54,7 +56,7 @@ class Feedback:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FeedbackTotals:
-    """Of one version of one agent. `count` includes feedback without a rating."""
+    """The totals of one version of one agent. `count` includes feedback without a rating."""
 
     agent: str
     prompt_version: str | None
@@ -93,7 +95,7 @@ def save(connection: Connection, caller: Caller, run_id: str, given: dict[str, A
 
 def get(connection: Connection, caller: Caller, feedback_id: str) -> Feedback:
     query = _SELECT.where(feedback.c.id == feedback_id, *_conditions(caller, FeedbackQuery()))
-    if feedback_id.isprintable() and (row := connection.execute(query).mappings().first()):
+    if row := connection.execute(query).mappings().first():
         return _from_row(row)
     raise NotFound(f"There is no feedback {feedback_id!r}.")
 
@@ -154,10 +156,6 @@ def _conditions(caller: Caller, filters: FeedbackQuery) -> list[ColumnElement[bo
 def _from_row(row: RowMapping) -> Feedback:
     values = {str(name): value for name, value in row.items() if name not in ("reply", "number")}
     return Feedback(**values, output=row["reply"] and row["reply"].content)
-
-
-GOOD_RATING = 4
-"""With at least this rating, an uncorrected answer is exported as the expected output."""
 
 
 class FeedbackService:

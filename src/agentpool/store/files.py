@@ -6,14 +6,14 @@ A row belongs to a top-level session and is deleted with it. A fork has rows of 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from sqlalchemy import Connection, Select, literal, select
+from sqlalchemy import Connection, literal, select
 
 from agentpool.messages import File, Message, Reply
 from agentpool.requests import Caller
 from agentpool.store.database import Database
-from agentpool.store.schema import files, sessions
+from agentpool.store.schema import files, matching, sessions
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import is_among
 
@@ -46,11 +46,12 @@ def session_with(connection: Connection, caller: Caller, file_id: str) -> str | 
 
 
 def load(connection: Connection, session_id: str, file_ids: Collection[str]) -> dict[str, File]:
-    """Those of the files that any session of this session's owner has. A resent history may name another's."""
+    """Read files from any session of this session's owner, since a resent history may name another session's."""
     owner = connection.execute(select(sessions.c.workspace, sessions.c.user).where(sessions.c.id == session_id)).first()
     if owner is None:
         return {}
-    owned = _in_workspace(select(*files.c[_CONTENT]), owner.workspace).where(sessions.c.user == owner.user)
+    workspace, user = owner
+    owned = select(*files.c[_CONTENT]).join(sessions).where(matching(sessions, workspace=workspace, user=user))
     rows = (connection.execute(owned.where(files.c.id == file_id).limit(1)).first() for file_id in file_ids)
     return {row.id: File(row.media_type, row.data, name=row.name, id=row.id, size=row.size) for row in rows if row}
 
@@ -78,7 +79,3 @@ class LoadedFiles:
 async def reply_with_data(database: Database, reply: R) -> R:
     """A stored reply, with the data of its files."""
     return reply.map_files((await LoadedFiles.read(database, reply.session_id or "", reply.all_files)).fill)
-
-
-def _in_workspace(query: Select[*tuple[Any, ...]], workspace: str) -> Select[*tuple[Any, ...]]:
-    return query.select_from(files.join(sessions)).where(sessions.c.workspace == workspace)

@@ -1,4 +1,4 @@
-"""A session's grants: the answers of "allow for this session", which its later calls do not ask about again."""
+"""A session's grants: each "allow for this session" answer, which spares later calls their approval."""
 
 from __future__ import annotations
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, Select, bindparam, select, text
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, select, text
 
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt, InterruptKind, StatusFilter
@@ -17,17 +16,16 @@ from agentpool.requests import Caller
 from agentpool.store import audit, channel_tasks, locks, outbox
 from agentpool.store.schema import interrupts, runs, sessions
 from agentpool.store.sessions import visible_to
-from agentpool.store.statements import PreparedStatement, fetch_page
+from agentpool.store.statements import PreparedStatement, RowMapper, fetch_page, filters_on
 
-_FIELDS = [field.name for field in fields(Interrupt)]
-_SELECT = select(*(interrupts.c[name] for name in _FIELDS))
-_WITH_OWNER = _SELECT.join(sessions, sessions.c.id == interrupts.c.session_id)
+_INTERRUPTS = RowMapper(Interrupt, interrupts)
+_WITH_OWNER = _INTERRUPTS.select.join(sessions, sessions.c.id == interrupts.c.session_id)
 _OPEN = text("interrupts.status = 'open'")  # a literal, or SQLite would not use the partial index
 _OVERDUE = PreparedStatement(select(interrupts.c.run_id).where(_OPEN, interrupts.c.expires_at <= bindparam("now")))
 
 
 def insert(connection: Connection, raised: Collection[Interrupt]) -> None:
-    if rows := [{name: getattr(interrupt, name) for name in _FIELDS} for interrupt in raised]:
+    if rows := [_INTERRUPTS.to_row(interrupt) for interrupt in raised]:
         connection.execute(interrupts.insert(), rows)
     requester = cache(partial(_caller_of_run, connection))
     for asked in (each for each in raised if each.kind == "approval"):
@@ -48,7 +46,7 @@ def get(connection: Connection, caller: Caller, interrupt_id: str) -> Interrupt:
     locks.lock_session_of(connection, interrupts, interrupt_id)
     query = _WITH_OWNER.where(interrupts.c.id == interrupt_id, _visible_to(caller))
     if interrupt_id.isprintable() and (row := connection.execute(query).mappings().first()):
-        return _from_row(row)
+        return _INTERRUPTS.from_row(row)
     raise NotFound(f"There is no approval or question {interrupt_id!r}.")
 
 
@@ -56,21 +54,21 @@ def with_workspace(connection: Connection, interrupt_id: str) -> tuple[Interrupt
     """An interrupt and its workspace, whoever may see it."""
     query = _WITH_OWNER.add_columns(sessions.c.workspace).where(interrupts.c.id == interrupt_id)
     row = connection.execute(query).mappings().first()
-    return None if row is None else (_from_row(row), row["workspace"])
+    return None if row is None else (_INTERRUPTS.from_row(row), row["workspace"])
 
 
 def granting(connection: Connection, session_id: str, grants: Collection[str]) -> dict[str | None, Interrupt]:
     """For each of these grants, the last approval that gave it to the session."""
-    query = _SELECT.where(interrupts.c.session_id == session_id, interrupts.c.grant.in_(grants))
-    found = map(_from_row, connection.execute(query.order_by(interrupts.c.number)).mappings())
+    query = _INTERRUPTS.select.where(interrupts.c.session_id == session_id, interrupts.c.grant.in_(grants))
+    found = _INTERRUPTS.all(connection, query.order_by(interrupts.c.number))
     return {
         asked.grant: asked for asked in found if asked.answer and asked.answer.approved and asked.answer.for_session
     }
 
 
 def of_run(connection: Connection, run_id: str) -> list[Interrupt]:
-    query = _SELECT.where(interrupts.c.run_id == run_id).order_by(interrupts.c.number)
-    return [_from_row(row) for row in connection.execute(query).mappings()]
+    query = _INTERRUPTS.select.where(interrupts.c.run_id == run_id).order_by(interrupts.c.number)
+    return _INTERRUPTS.all(connection, query)
 
 
 def open_in_run(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
@@ -78,13 +76,13 @@ def open_in_run(connection: Connection, run_id: str) -> tuple[Interrupt, ...]:
 
 
 def open_by_node(connection: Connection, node: str) -> list[Interrupt]:
-    return [_from_row(row) for row in connection.execute(_SELECT.where(_OPEN, interrupts.c.node == node)).mappings()]
+    return _INTERRUPTS.where(connection, _OPEN, interrupts.c.node == node)
 
 
 def open_sign_ins(connection: Connection, owner: Caller) -> list[Interrupt]:
     own = sessions.c.workspace == owner.workspace, interrupts.c.requested_by == owner.user
     query = _WITH_OWNER.where(_OPEN, interrupts.c.kind == "sign_in", *own)
-    return [_from_row(row) for row in connection.execute(query).mappings()]
+    return _INTERRUPTS.all(connection, query)
 
 
 def list_open(
@@ -98,7 +96,7 @@ def list_open(
 ) -> Page[Interrupt]:
     """A page of the open, unexpired interrupts that the caller may see, oldest first."""
     query = _filtered(caller, kind, session_id).where(_OPEN, interrupts.c.expires_at > now())
-    return fetch_page(connection, query, interrupts.c.number, _from_row, after=after, limit=limit)
+    return fetch_page(connection, query, interrupts.c.number, _INTERRUPTS.from_row, after=after, limit=limit)
 
 
 def recent(
@@ -113,12 +111,12 @@ def recent(
     limit: int,
 ) -> Page[Interrupt]:
     """A page of the interrupts with this status that the caller may see, newest first."""
-    query = _filtered(caller, kind, session_id)
-    if tool is not None:
-        query = query.where(interrupts.c.tool == tool)
+    query = _filtered(caller, kind, session_id).where(*filters_on(interrupts, tool=tool))
     if status != "all":
         query = query.where(interrupts.c.status != "open" if status == "closed" else interrupts.c.status == status)
-    return fetch_page(connection, query, interrupts.c.number, _from_row, after=after, limit=limit, newest_first=True)
+    return fetch_page(
+        connection, query, interrupts.c.number, _INTERRUPTS.from_row, after=after, limit=limit, newest_first=True
+    )
 
 
 def overdue_runs(connection: Connection) -> set[str]:
@@ -144,15 +142,10 @@ def _audit(connection: Connection, asked: Interrupt, event: str, actor: Caller |
 
 
 def _filtered(caller: Caller, kind: InterruptKind | None, session_id: str | None) -> Select[*tuple[Any, ...]]:
-    equal = {name: value for name, value in {"kind": kind, "session_id": session_id}.items() if value is not None}
-    return _WITH_OWNER.where(_visible_to(caller), *(interrupts.c[name] == value for name, value in equal.items()))
+    return _WITH_OWNER.where(_visible_to(caller), *filters_on(interrupts, kind=kind, session_id=session_id))
 
 
 def _visible_to(caller: Caller) -> ColumnElement[bool]:
     """Besides the session's owner and admins, everyone in the workspace who has the approver's role."""
     for_role = (sessions.c.workspace == caller.workspace) & interrupts.c.approver_role.in_(caller.roles)
     return visible_to(caller) | for_role
-
-
-def _from_row(row: RowMapping) -> Interrupt:
-    return Interrupt(**{name: row[name] for name in _FIELDS})

@@ -67,10 +67,10 @@ class Chunk(NamedTuple):
 
 
 class FileState(NamedTuple):
-    """What a file was when it was indexed, and what came of it. The defaults stand for a file in progress."""
+    """A file's version when it was indexed, and the result. The defaults mean that it is still being indexed."""
 
     stamp: str | None = None
-    """Spares reading the file again, but differs between machines."""
+    """Shows without reading the file that it is unchanged. It differs between machines."""
     digest: str | None = None
     chunks: int = 0
     reason: str | None = None

@@ -1,11 +1,11 @@
-"""What agents remember about each user. A memory is its owner's alone: no function here shows it to an admin."""
+"""What agents remember about each user. No function here shows a memory to anyone but its owner, not even an admin."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from agentpool.errors import Conflict, NotFound
 from agentpool.ids import new_id
@@ -16,10 +16,9 @@ from agentpool.store import locks, notes
 from agentpool.store.database import Database
 from agentpool.store.schema import matching, memories
 from agentpool.store.schema import notes as note_rows
-from agentpool.store.statements import fetch_page
+from agentpool.store.statements import RowMapper, fetch_page
 
 _SHARED_NOTE = "shared"
-_SELECT = select(*memories.c["id", "text", "created_at"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +30,9 @@ class UserMemory:
     created_at: datetime
 
 
+_MEMORIES = RowMapper(UserMemory, memories)
+
+
 def mark_shared(connection: Connection, session_id: str) -> None:
     """Record that several people read a session. It stays so, whichever protocol continues it."""
     notes.update(connection, session_id, _SHARED_NOTE, "", lambda _: True)
@@ -38,22 +40,20 @@ def mark_shared(connection: Connection, session_id: str) -> None:
 
 def for_session(connection: Connection, owner: Caller, session_id: str) -> list[UserMemory] | None:
     """The owner's memories, or None if the session is shared."""
-    if connection.scalar(
-        select(note_rows.c.number).where(matching(note_rows, session_id=session_id, kind=_SHARED_NOTE))
-    ):
-        return None
-    return of_user(connection, owner)
+    shared = select(note_rows.c.number).where(matching(note_rows, session_id=session_id, kind=_SHARED_NOTE))
+    return None if connection.scalar(shared) else of_user(connection, owner)
 
 
 def of_user(connection: Connection, owner: Caller) -> list[UserMemory]:
     """The newest first."""
-    rows = connection.execute(_SELECT.where(_owned_by(owner)).order_by(memories.c.number.desc()))
-    return [_from_row(row) for row in rows.mappings()]
+    return _MEMORIES.all(connection, _MEMORIES.select.where(_owned_by(owner)).order_by(memories.c.number.desc()))
 
 
 def recent(connection: Connection, owner: Caller, *, after: str | None, limit: int) -> Page[UserMemory]:
-    query = _SELECT.where(_owned_by(owner))
-    return fetch_page(connection, query, memories.c.number, _from_row, after=after, limit=limit, newest_first=True)
+    query = _MEMORIES.select.where(_owned_by(owner))
+    return fetch_page(
+        connection, query, memories.c.number, _MEMORIES.from_row, after=after, limit=limit, newest_first=True
+    )
 
 
 def add(connection: Connection, owner: Caller, text: str, *, replaces: str | None, cap: int) -> str:
@@ -77,16 +77,12 @@ def add(connection: Connection, owner: Caller, text: str, *, replaces: str | Non
 
 def delete(connection: Connection, owner: Caller, memory_id: str) -> None:
     deletion = memories.delete().where(_owned_by(owner), memories.c.id == memory_id)
-    if not (memory_id.isprintable() and connection.execute(deletion).rowcount):
+    if not connection.execute(deletion).rowcount:
         raise NotFound(f"There is no memory {memory_id!r}.")
 
 
 def _owned_by(owner: Caller) -> ColumnElement[bool]:
     return matching(memories, workspace=owner.workspace, user=owner.user)
-
-
-def _from_row(row: RowMapping) -> UserMemory:
-    return UserMemory(row["id"], row["text"], row["created_at"])
 
 
 class MemoryService:

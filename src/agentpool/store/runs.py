@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -35,12 +35,11 @@ from agentpool.store.database import NEW_RUNS, announce
 from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
-from agentpool.store.statements import PreparedStatement, Row, fetch_page, is_among
+from agentpool.store.statements import PreparedStatement, Row, RowMapper, fetch_page, filters_on, is_among
 
 _IDS_PER_QUERY = 500
 _NO_OPTIONS = RunOptions()
-_FIELDS = [field.name for field in fields(Run) if field.name in runs.c]
-_SELECT = select(*(runs.c[name] for name in _FIELDS))
+_RUNS = RowMapper(Run, runs)
 _OWNER = select(sessions).where(sessions.c.id == bindparam("owned_like"))
 _INSERT = PreparedStatement(
     runs.insert().values(
@@ -48,8 +47,8 @@ _INSERT = PreparedStatement(
     )
 )
 _UPDATE = PreparedStatement(runs.update().where(runs.c.id == bindparam("run")))
-_BY_ID = _SELECT.where(runs.c.id == bindparam("id"))
-_UNFINISHED = _SELECT.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
+_BY_ID = _RUNS.select.where(runs.c.id == bindparam("id"))
+_UNFINISHED = _RUNS.select.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
 _COUNT = select(func.count()).select_from(runs).where(text(UNFINISHED), runs.c.status == bindparam("status"))
 _UNFINISHED_IN_SESSION = PreparedStatement(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
 _OWNERS = PreparedStatement(select(runs.c.process_id).where(text(UNFINISHED), text("status != 'waiting'")).distinct())
@@ -66,7 +65,7 @@ class RunTotals:
 
 
 def insert(connection: Connection, run: Run, request: RunRequest, key: str | None, fingerprint: str | None) -> None:
-    row = {name: getattr(run, name) for name in _FIELDS}
+    row = _RUNS.to_row(run)
     row["owned_like"] = run.session_id
     row["options"] = None if request.options == _NO_OPTIONS else request.options
     _INSERT.execute(connection, [{**row, "request": request, "idempotency_key": key, "fingerprint": fingerprint}])
@@ -96,7 +95,7 @@ def get(connection: Connection, caller: Caller, run_id: str) -> Run:
 def by_key(connection: Connection, key: str) -> tuple[Run, str] | None:
     """The run that holds an idempotency key, and the fingerprint of its request."""
     locks.lock(connection, "idempotency key", key)
-    query = _SELECT.add_columns(runs.c.fingerprint).where(runs.c.idempotency_key == key)
+    query = _RUNS.select.add_columns(runs.c.fingerprint).where(runs.c.idempotency_key == key)
     row = connection.execute(query).mappings().first()
     return (_with_interrupts(connection, row), row["fingerprint"]) if row else None
 
@@ -126,7 +125,7 @@ def ids_by_output(connection: Connection, note_kind: str, ids: Sequence[str]) ->
 def unfinished_in_session(connection: Connection, session_id: str) -> list[Run]:
     """A session's unfinished runs, in order, without their interrupts. At most one is running."""
     locks.lock_session(connection, session_id)
-    return [_from_row(row) for row in _UNFINISHED_IN_SESSION.fetch(connection, session=session_id)]
+    return [_RUNS.from_row(row) for row in _UNFINISHED_IN_SESSION.fetch(connection, session=session_id)]
 
 
 def next_to_start(connection: Connection, session_id: str) -> Run | None:
@@ -203,13 +202,13 @@ def last_number(connection: Connection) -> int:
 
 def numbered_up_to(connection: Connection, caller: Caller, last: int, after: int | None) -> list[Run]:
     """The caller's runs from above `after` up to `last`. For None, all those up to `last` that are unfinished."""
-    query = _UNFINISHED if after is None else _SELECT.where(runs.c.number > after).order_by(runs.c.number)
+    query = _UNFINISHED if after is None else _RUNS.select.where(runs.c.number > after).order_by(runs.c.number)
     return _fetch(connection, query.join(sessions).where(visible_to(caller), runs.c.number <= last))
 
 
 def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
     """The caller's runs that match, newest first."""
-    query = _SELECT.where(*_conditions(connection, caller, **filters))
+    query = _RUNS.select.where(*_conditions(connection, caller, **filters))
     to_run = partial(_with_interrupts, connection)
     return fetch_page(connection, query, runs.c.number, to_run, after=after, limit=limit, newest_first=True)
 
@@ -297,7 +296,7 @@ def _conditions(
     **equal: str | None,
 ) -> list[ColumnElement[bool]]:
     """The conditions for the caller's runs. A filter that is None matches every run."""
-    conditions = [runs.c[name] == value for name, value in equal.items() if value is not None]
+    conditions = filters_on(runs, **equal)
     if phrase is not None:
         if (session_ids := search.candidate_sessions(connection, caller, phrase)) is not None:
             in_sessions = (
@@ -344,10 +343,6 @@ def _fetch(connection: Connection, query: Executable) -> list[Run]:
     return [_with_interrupts(connection, row) for row in connection.execute(query).mappings()]
 
 
-def _from_row(row: Row) -> Run:
-    return Run(**{name: row[name] for name in _FIELDS})
-
-
 def _with_interrupts(connection: Connection, row: Row) -> Run:
-    run = _from_row(row)
+    run = _RUNS.from_row(row)
     return replace(run, interrupts=interrupts.open_in_run(connection, run.id)) if run.status == "waiting" else run

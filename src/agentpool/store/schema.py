@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -87,7 +87,7 @@ class JsonColumn(TypeDecorator[Any]):
         super().__init__()
         self.shape = shape
 
-    @property
+    @cached_property
     def _adapter(self) -> TypeAdapter[Any]:
         return _adapter_for(self.shape)
 
@@ -450,7 +450,7 @@ feedback = Table(
     "feedback",
     metadata,
     _number_column(),
-    Column("id", Text, nullable=False, unique=True),
+    Column("id", TextColumn, nullable=False, unique=True),
     _foreign_key("run_id", "runs"),
     Column("user", TextColumn, nullable=False),
     Column("rating", Integer),
@@ -473,7 +473,7 @@ api_keys = Table(
     "api_keys",
     metadata,
     _number_column(),
-    Column("id", Text, nullable=False, unique=True),
+    Column("id", TextColumn, nullable=False, unique=True),
     Column("digest", Text, nullable=False, unique=True),  # the secret's SHA-256
     Column("workspace", TextColumn, nullable=False),
     Column("user", TextColumn, nullable=False),
@@ -500,7 +500,7 @@ audit = Table(
     Column("workspace", TextColumn),  # null for an act on the whole pool
     Column("actor", TextColumn),  # null for the daemon itself
     Column("key_id", TextColumn),
-    Column("action", Text, nullable=False),
+    Column("action", TextColumn, nullable=False),
     Column("target", TextColumn, nullable=False),
     Column("user", TextColumn),  # the owner of the target
     Column("details", JsonColumn(), nullable=False),
@@ -581,7 +581,7 @@ memories = Table(
     "memories",
     metadata,
     _number_column(),
-    Column("id", Text, nullable=False, unique=True),
+    Column("id", TextColumn, nullable=False, unique=True),
     Column("workspace", TextColumn, nullable=False),
     Column("user", TextColumn, nullable=False),
     Column("text", TextColumn, nullable=False),
@@ -593,7 +593,7 @@ connected_accounts = Table(
     "connected_accounts",
     metadata,
     _number_column(),
-    Column("id", Text, nullable=False, unique=True),
+    Column("id", TextColumn, nullable=False, unique=True),
     Column("workspace", TextColumn, nullable=False),
     Column("user", TextColumn, nullable=False),
     Column("server_id", Text, nullable=False),

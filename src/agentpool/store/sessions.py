@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
@@ -28,12 +27,12 @@ from agentpool.store.schema import (
     search_entries,
     sessions,
 )
-from agentpool.store.statements import PreparedStatement, Row, is_among, make_page, parse_marker
+from agentpool.store.statements import PreparedStatement, RowMapper, filters_on, is_among, make_page, parse_marker
 
 MAX_ALIAS = 256
 SESSIONS_PER_PRUNE = 100
 
-_FIELDS = [field.name for field in fields(Session)]
+_SESSIONS = RowMapper(Session, sessions)
 _INSERT = PreparedStatement(sessions.insert())
 _UPDATE = PreparedStatement(sessions.update().where(sessions.c.id == bindparam("session")))
 _BY_ID = SessionLookup(select(sessions).where(sessions.c.id == bindparam("id")))
@@ -43,7 +42,7 @@ _BY_ALIAS = SessionLookup(
 
 
 def visible_to(caller: Caller) -> ColumnElement[bool]:
-    """The condition for the sessions that a caller may see: their own and the one they take part in, or all."""
+    """The condition for the sessions that a caller may see: their own, a shared one, or for an admin all."""
     workspace, own = sessions.c.workspace == caller.workspace, sessions.c.user == caller.user
     if caller.participant_in:
         own |= sessions.c.id == caller.participant_in
@@ -58,7 +57,7 @@ def new(workspace: str, user: str, **values: Any) -> Session:
 
 
 def insert(connection: Connection, *created: Session) -> None:
-    _INSERT.execute(connection, [{name: getattr(session, name) for name in _FIELDS} for session in created])
+    _INSERT.execute(connection, [_SESSIONS.to_row(session) for session in created])
     for session in created:
         locks.own_new_session(connection, session.id)
 
@@ -77,7 +76,7 @@ def create(connection: Connection, caller: Caller, *, alias: str | None = None, 
 def by_id(connection: Connection, session_id: str) -> Session | None:
     """Inside a write, this locks the session. So do `find` and `get`."""
     row = _BY_ID.fetch(connection, id=session_id)
-    return _from_row(row) if row else None
+    return _SESSIONS.from_row(row) if row else None
 
 
 def find(connection: Connection, caller: Caller, name: str) -> Session | None:
@@ -88,7 +87,7 @@ def find(connection: Connection, caller: Caller, name: str) -> Session | None:
     if session and caller.may_see(session.workspace, caller.user if name == caller.participant_in else session.user):
         return session
     owned = _BY_ALIAS.fetch(connection, workspace=caller.workspace, user=caller.user, alias=name)
-    return _from_row(owned) if owned else None
+    return _SESSIONS.from_row(owned) if owned else None
 
 
 def get(connection: Connection, caller: Caller, name: str) -> Session:
@@ -109,30 +108,28 @@ def recent(
     among: Collection[str] | None = None,
 ) -> Page[Session]:
     """A page of the top-level sessions, most recently used first."""
-    query = select(sessions).where(visible_to(caller))
+    query = select(sessions).where(visible_to(caller), *filters_on(sessions, node=node, cwd=cwd))
     if among is None:
         query = query.where(sessions.c.parent_id.is_(None))
     else:  # written so that SQLite looks the ids up, and does not read a whole index of the top-level sessions
         query = query.where(is_among(connection, sessions.c.id, among), func.coalesce(sessions.c.parent_id, "") == "")
     if where is not None:
         query = query.where(where)
-    if node is not None:
-        query = query.where(sessions.c.node == node)
-    if cwd is not None:
-        query = query.where(sessions.c.cwd == cwd)
     if after is not None:
         time, last_id = parse_marker(after, r"([0-9]{1,17})\.(ses_[0-9a-f]+)").groups()
         query = query.where(tuple_(sessions.c.updated_at, sessions.c.id) < (EPOCH + int(time) * MICROSECOND, last_id))
     query = query.order_by(sessions.c.updated_at.desc(), sessions.c.id.desc()).limit(limit + 1)
     rows = connection.execute(query).mappings().all()
-    return make_page(rows, limit, _from_row, lambda row: f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}")
+    return make_page(
+        rows, limit, _SESSIONS.from_row, lambda row: f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}"
+    )
 
 
 def children_and_forks(connection: Connection, caller: Caller, session_id: str) -> list[Session]:
     """A session's children and forks, oldest first."""
     related = (sessions.c.parent_id == session_id) | (sessions.c.forked_from == session_id)
     query = select(sessions).where(related, visible_to(caller)).order_by(sessions.c.created_at)
-    return [_from_row(row) for row in connection.execute(query).mappings()]
+    return _SESSIONS.all(connection, query)
 
 
 def update(connection: Connection, session_id: str, **values: Any) -> None:
@@ -191,11 +188,8 @@ def get_in_any_workspace(connection: Connection, local: Caller, name: str, only:
         NotFound: There is no such session, or each is outside the workspace `only`.
         InvalidRequest: Several sessions have the alias.
     """
-    query = select(sessions.c.id).where((sessions.c.id == name) | (sessions.c.alias == name))
-    if only is not None:
-        query = query.where(sessions.c.workspace == only)
-    ids = connection.scalars(query).all() if name.isprintable() else ()
-    found = [session for session_id in ids if (session := by_id(connection, session_id))]
+    named = (sessions.c.id == name) | (sessions.c.alias == name)
+    found = _SESSIONS.where(connection, named, *filters_on(sessions, workspace=only)) if name.isprintable() else []
     own = [session for session in found if (session.workspace, session.user) == (local.workspace, local.user)]
     match [session for session in found if session.id == name] or own or found:
         case []:
@@ -205,7 +199,3 @@ def get_in_any_workspace(connection: Connection, local: Caller, name: str, only:
         case several:
             choices = ", ".join(f"{each.id} ({each.user} in {each.workspace})" for each in several)
             raise InvalidRequest(f"Several sessions have the alias {name!r}. Name one by its id: {choices}.")
-
-
-def _from_row(row: Row) -> Session:
-    return Session(**{name: row[name] for name in _FIELDS})

@@ -1,11 +1,12 @@
-"""Query helpers: prepared statements for the hot path, keyset pagination, and the driver's errors."""
+"""Query helpers: prepared statements, rows as dataclasses, filters, keyset pagination, and the driver's errors."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import fields
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from sqlalchemy import (
     ARRAY,
@@ -14,9 +15,11 @@ from sqlalchemy import (
     Connection,
     Delete,
     Dialect,
+    Executable,
     Insert,
     RowMapping,
     Select,
+    Table,
     Text,
     TextClause,
     Update,
@@ -89,6 +92,35 @@ class PreparedStatement:
         selected = self._statement.selected_columns.items() if isinstance(self._statement, Select) else []
         columns = [(name, c.type.dialect_impl(dialect).result_processor(dialect, None)) for name, c in selected]
         return self._compiled.setdefault(keys, _Compiled(compiled.string, parameters, columns))
+
+
+class RowMapper(Generic[T]):
+    """Converts between a dataclass and a table. A field without a column of its name keeps its default."""
+
+    def __init__(self, record_type: type[T], table: Table) -> None:
+        self._record_type = record_type
+        self._names = tuple(field.name for field in fields(cast(Any, record_type)) if field.name in table.c)
+        self.select = select(*table.c[self._names])
+
+    def to_row(self, record: T) -> dict[str, Any]:
+        return {name: getattr(record, name) for name in self._names}
+
+    def from_row(self, row: Row) -> T:
+        return self._record_type(**{name: row[name] for name in self._names})
+
+    def all(self, connection: Connection, query: Executable) -> list[T]:
+        return [self.from_row(row) for row in connection.execute(query).mappings()]
+
+    def where(self, connection: Connection, *conditions: ColumnElement[bool] | TextClause) -> list[T]:
+        return self.all(connection, self.select.where(*conditions))
+
+    def first(self, connection: Connection, *conditions: ColumnElement[bool]) -> T | None:
+        return next(iter(self.where(connection, *conditions)), None)
+
+
+def filters_on(table: Table, /, **values: Any) -> list[ColumnElement[bool]]:
+    """The conditions that the named columns have these values. A value of None matches every row."""
+    return [table.c[name] == value for name, value in values.items() if value is not None]
 
 
 def is_among(connection: Connection, column: ColumnElement[str], values: Collection[str]) -> ColumnElement[bool]:

@@ -5,7 +5,7 @@ A change replaces the row, so the row count and the highest row number identify 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -19,6 +19,7 @@ from agentpool.store import runs as run_rows
 from agentpool.store import sessions as session_rows
 from agentpool.store.schema import UNFINISHED, interrupts, runs, sessions, stored_agents
 from agentpool.store.shared_timestamps import TimestampKey
+from agentpool.store.statements import RowMapper
 
 Version = tuple[int, int | None]
 EMPTY: Version = (0, None)
@@ -38,15 +39,14 @@ class StoredAgent:
         return self.definition.get("status") == "draft"
 
 
-_FIELDS = [field.name for field in fields(StoredAgent)]
-_SELECT = select(*(stored_agents.c[name] for name in _FIELDS))
+_AGENTS = RowMapper(StoredAgent, stored_agents)
 
 
 def changed_since(connection: Connection, known: Version) -> tuple[Version, list[StoredAgent]] | None:
     """The current version and every workspace's agents, oldest first. None if the version is still `known`."""
     if (version := _version(connection)) == known:
         return None
-    return version, [StoredAgent(*row) for row in connection.execute(_SELECT.order_by(stored_agents.c.created_at))]
+    return version, _AGENTS.all(connection, _AGENTS.select.order_by(stored_agents.c.created_at))
 
 
 def confirm_version(connection: Connection, process_id: str, version: Version) -> None:
@@ -65,14 +65,13 @@ def is_served_by_all(connection: Connection) -> bool:
 def get(connection: Connection, workspace: str, name: str) -> StoredAgent | None:
     """Inside a write, this locks the whole table, so that its rows are numbered in commit order."""
     locks.lock(connection, stored_agents.name)
-    row = connection.execute(_SELECT.where(_named(workspace, name))).first()
-    return None if row is None else StoredAgent(*row)
+    return _AGENTS.first(connection, _named(workspace, name))
 
 
 def created_by(connection: Connection, workspace: str, user: str) -> list[StoredAgent]:
     locks.lock(connection, stored_agents.name)
-    rows = connection.execute(_SELECT.where(stored_agents.c.workspace == workspace))
-    return [agent for agent in (StoredAgent(*row) for row in rows) if agent.owner.user == user]
+    agents = _AGENTS.where(connection, stored_agents.c.workspace == workspace)
+    return [agent for agent in agents if agent.owner.user == user]
 
 
 def count(connection: Connection, workspace: str) -> int:
@@ -81,8 +80,7 @@ def count(connection: Connection, workspace: str) -> int:
 
 def put(connection: Connection, agent: StoredAgent) -> None:
     remove(connection, agent.owner.workspace, agent.name)
-    values = {name: getattr(agent, name) for name in _FIELDS}
-    connection.execute(stored_agents.insert().values(workspace=agent.owner.workspace, **values))
+    connection.execute(stored_agents.insert().values(workspace=agent.owner.workspace, **_AGENTS.to_row(agent)))
 
 
 def remove(connection: Connection, workspace: str, name: str) -> None:

@@ -389,7 +389,7 @@ def _command_line(request: schema.CreateTerminalRequest) -> str:
 
 
 def _tool_name(state: schema.ToolCallUpdate) -> str:
-    """The name that "allow for this session" is stored under. A title that is a sentence gives way to the kind."""
+    """The name that "allow for this session" is stored under. If the title is a sentence, the kind is used."""
     name = state.name or state.title or ""
     if not state.name and INVALID_IN_TOOL_NAME.search(name) and state.kind in _TOOL_KINDS:
         return state.kind or name

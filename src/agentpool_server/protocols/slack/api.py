@@ -57,7 +57,9 @@ class SlackApi:
     async def call(self, method: str, **arguments: Any) -> dict[str, Any]:
         """Call a method, waiting for as long as the rate limits require."""
         while True:
-            if wait := await self._limits.take_turn(f"slack {method}") or await self._turn_to_post(method, arguments):
+            if wait := await self._limits.admit_request(f"slack {method}") or await self._turn_to_post(
+                method, arguments
+            ):
                 await asyncio.sleep(wait)
             elif (result := await self._send(method, arguments)) is not None:
                 return result
@@ -65,7 +67,8 @@ class SlackApi:
     async def may_edit_draft(self) -> bool:
         """Whether the rate limits leave room for an edit that could be left out."""
         return not (
-            await self._limits.take_turn("slack chat.update") or await self._limits.take_turn("slack drafts", *DRAFTS)
+            await self._limits.admit_request("slack chat.update")
+            or await self._limits.admit_request("slack drafts", *DRAFTS)
         )
 
     async def bot_member(self) -> str:
@@ -108,7 +111,7 @@ class SlackApi:
 
     async def _turn_to_post(self, method: str, arguments: dict[str, Any]) -> float:
         is_post = method == "chat.postMessage"
-        return await self._limits.take_turn(f"slack posts {arguments['channel']}", *POSTS) if is_post else 0
+        return await self._limits.admit_request(f"slack posts {arguments['channel']}", *POSTS) if is_post else 0
 
     async def _send(self, method: str, arguments: dict[str, Any]) -> dict[str, Any] | None:
         """None if Slack asks for a pause."""
@@ -125,7 +128,7 @@ class SlackApi:
         result = _json_object(response)
         if response.status_code == 429 or result.get("error") in ("ratelimited", "rate_limited"):
             seconds = response.headers.get("retry-after", "")
-            await self._limits.hold_back(
+            await self._limits.delay_requests(
                 f"slack {method}", min(int(seconds) if seconds.isdecimal() else 1, MAX_RETRY_AFTER)
             )
             return None
