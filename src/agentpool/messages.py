@@ -163,7 +163,7 @@ class File:
     id: str | None = None
     """Names the stored file, which `GET /files/{id}` serves."""
     size: int | None = None
-    """Of the stored file, in bytes."""
+    """The size of the stored file, in bytes."""
 
     def __post_init__(self) -> None:
         repair_fields(self, "name")

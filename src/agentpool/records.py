@@ -148,7 +148,7 @@ class Run:
 
     @property
     def missed_replies(self) -> list[str]:
-        """What earlier runs said while the client was away. It precedes this run's own text in its events."""
+        """The texts that earlier runs wrote while the client was away. This run's events repeat them first."""
         return self.metadata.get(MISSED_REPLIES, [])
 
     def waits_for_others(self, caller: Caller) -> bool:

@@ -26,7 +26,7 @@ class Caller:
     workspace: str = "default"
     roles: tuple[str, ...] = ()
     agents: tuple[str, ...] | None = None
-    """The names of the nodes that it may use, or None for all."""
+    """The names of the nodes that the caller may use, or None for all."""
     can_approve: bool = True
     prompt_version: str | None = field(default=None, compare=False, repr=False)
     """The version that the connection asks for. Not part of the identity: the runner moves it into a run's options."""
@@ -37,11 +37,11 @@ class Caller:
     budget: str | None = None
     """What that key may spend, such as `5/day`."""
     participant_in: str | None = None
-    """The id of a session that it shares with others, as in a chat's thread. It may read and write there."""
+    """The id of a shared session, such as a chat's thread, in which the caller may read and write."""
     maker_budgets: tuple[KeyBudget, ...] = field(default=(), compare=False, repr=False)
-    """The budgets of the key that made its key, and of that key's makers. Its spending counts against them too."""
+    """The budgets of the keys that created the caller's key, directly or not. Its spending counts against them too."""
     roles_expire_at: datetime | None = field(default=None, compare=False, repr=False)
-    """When the token that gave it its roles expires."""
+    """When the token that gave the caller its roles expires."""
 
     def __post_init__(self) -> None:
         # Users' code creates callers too, and with a string `"admin" in "not-admin"` would be true.
@@ -54,12 +54,12 @@ class Caller:
 
     @property
     def is_one_person(self) -> bool:
-        """False for a name that people share. One who may name end users, and has named none, speaks for any."""
+        """False for a name that people share: the anonymous user, or a key that may name end users and named none."""
         return self.user != ANONYMOUS and not self.can_name_end_users
 
     @property
     def key_budgets(self) -> tuple[KeyBudget, ...]:
-        """Its own key's budget, if that has one, and its makers'."""
+        """The budget of the caller's own key, if it has one, and the `maker_budgets`."""
         own = [KeyBudget(self.key_id, self.budget)] if self.key_id and self.budget else []
         return (*own, *self.maker_budgets)
 
@@ -151,7 +151,7 @@ class RunRequest:
     detached: bool = False
     """The run continues when its caller leaves, and resumes after a crash. A run that is not detached is "bound"."""
     catches_up: bool = False
-    """The client cannot follow its session. What a run said after someone else's approval precedes this run's text."""
+    """The client cannot follow its session, so this run first repeats what runs said after others' approvals."""
     steerable: bool = True
     """False for a run that carries out a command, and would take a further message for another command."""
     options: RunOptions = RunOptions()

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from agentpool import AgentPool
-from agentpool.doctor import diagnose
+from agentpool.build.doctor import diagnose
 from agentpool.manifest import load_manifest
 from tests.support.daemon import free_port, run_cli, write_manifest
 from tests.support.postgres import query

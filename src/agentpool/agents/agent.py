@@ -181,7 +181,7 @@ class Agent(MessageNode[Any, TOut]):
                     return reply
 
     def _describe_requests(self, turn: Turn, version: PromptVersion) -> None:
-        """Tell the recorder the prompt's version, and what the requests hold that is no user's."""
+        """Tell the recorder the prompt's version, and whether the prompt and tools are the same for all users."""
         if recorder := current_recorder.get():
             versions = self.prompt_versions or PromptVersions()
             recorder.prompt_version = next((name for name, known in versions.by_name.items() if known is version), None)

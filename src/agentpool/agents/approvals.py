@@ -95,7 +95,7 @@ class CallApprovals:
         return next((each.answer.arguments for each in reversed(edits) if not self._is_too_late(call, each)), None)
 
     def refusal(self, call: ToolCall) -> str | None:
-        """Why the stored answers, or a paused run that makes the same call, keep it from running whatever its rule."""
+        """Why a call may not run whatever its rule says: it was rejected, edited too late, or repeats another."""
         if not (answered := self._answered(call)):
             return self._turn.run.why_repeated(call)
         for each in answered:
@@ -164,7 +164,7 @@ class CallApprovals:
         return found
 
     def _is_too_late(self, call: ToolCall, approval: _AnsweredApproval) -> bool:
-        """Whether it edits a call that had been approved, and had started, before its tool asked for this approval."""
+        """Whether the approval edits a call that had already started under an earlier approval."""
         return approval.is_edit and approval.was_raised and approval.answer is not self._turn.answer(call.id)
 
 

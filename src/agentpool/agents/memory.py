@@ -26,8 +26,8 @@ from agentpool.models import message_conversion
 from agentpool.models.failures import describe_failure, is_overflow
 from agentpool.models.metering import metered
 from agentpool.models.prices import BYTES_PER_TOKEN, TOKENS_PER_FILE
-from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow
 from agentpool.nodes.node import MessageNode, Turn
+from agentpool.nodes.transcript import SINCE_SUMMARY, HistoryWindow
 from agentpool.requests import RunRequest
 
 logger = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class ConversationMemory(AbstractCapability[Any]):
         if self._candidates is None:
             self.refusal = error
             # A turn spans several runs if the client runs tools.
-            _, this_turn = self._turn.transcript.split_at_input(self._turn.options.context)
+            _, this_turn = self._turn.split_at_input()
             own = self._input_ids | {message.id for message in this_turn}
             ids = {message.id for message in self._visible_messages()}
             shown = [message for message in self._turn.transcript.messages if message.id in ids]
@@ -445,9 +445,9 @@ def _group_with_results(messages: Iterable[Message]) -> list[list[Message]]:
 
 
 def _input_ids(turn: Turn) -> set[str]:
-    """The ids of the user's messages that the turn answers, its client's context, and a note on what they replace."""
+    """The ids of the turn's input: the user's messages, the client's context, and any note on replaced turns."""
     messages = [message for message in turn.transcript.messages if not message.summarizes]
-    context = {m.id for m in messages if m.role == "user" and not m.run_id and m.text == turn.options.context}
+    context = turn.context_ids
     latest = list(dropwhile(lambda m: m.role != "user", (m for m in reversed(messages) if m.id not in context)))
     own = takewhile(lambda m: m.replaced_calls or (m.role == "user" and m.run_id == latest[0].run_id), latest)
     before_steering = {m.id for m in latest if m.role == "user" and m.run_id == turn.run_id}

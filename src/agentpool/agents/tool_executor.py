@@ -200,7 +200,7 @@ class ToolExecutor(AgentContext):
         raise ToolFailed(f"The call was given up after {seconds:g} s. It may or may not have taken effect.")
 
     def _output_editor(self, kind: ToolKind | None = None) -> OutputEditor:
-        """A file's text is not redacted, because the model could write the placeholders back into the file."""
+        """The editor for a result. A file's text is not redacted, as the model could write the placeholders back."""
         host = self._turn.run.host
         return OutputEditor(host.manifest.limits.max_tool_output, str if kind in ("read", "search") else host.redact)
 

@@ -94,7 +94,7 @@ def build_capability(config: CapabilityConfig, folder: Path) -> AbstractCapabili
         raise InvalidRequest(f"'{name}' would repeat requests behind the retry policy's back; use {replacement}")
     if name in CAPABILITY_TYPES:
         return _call_factory(name, CAPABILITY_TYPES[name].from_spec, config.args)
-    if "." not in name and ":" not in name:
+    if not is_import_path(name):
         raise InvalidRequest(f"pydantic-ai has no capability '{name}'; {suggest(name, CAPABILITY_TYPES)}")
     found: object = _import_instance(name, config.args, folder)
     if not isinstance(found, AbstractCapability):
@@ -164,3 +164,7 @@ def _logging_listener(node: str, secrets: Collection[str], *, detailed: bool) ->
         logger.info("%s %s in %s%s", node, line, notice.run_id, shown and f": {shown}")
 
     return log
+
+
+def is_import_path(name: str) -> bool:
+    return "." in name or ":" in name

@@ -12,7 +12,7 @@ from typing import cast
 
 from agentpool.budgets import PeriodBudget
 from agentpool.build.agents import AgentBuilder
-from agentpool.build.extensions import build_capability
+from agentpool.build.extensions import build_capability, is_import_path
 from agentpool.build.registry import build_adapter
 from agentpool.environment.sandbox import sandbox_problem
 from agentpool.errors import InvalidRequest, ManifestError, ManifestProblem
@@ -115,7 +115,7 @@ def _agent_problems(manifest: Manifest, name: str) -> Iterator[ManifestProblem]:
         yield from _provider_problems(manifest, agent.model, (*loc, "model"))
         yield from _build_problems(manifest, name, agent, loc)
         for index, entry in enumerate(agent.capabilities):
-            if not (_is_import_path(entry.type) or has_unset_variable(entry)):
+            if not (is_import_path(entry.type) or has_unset_variable(entry)):
                 try:
                     build_capability(entry, manifest.folder_of(name))
                 except InvalidRequest as error:
@@ -235,7 +235,7 @@ def import_paths(config: Config, loc: Loc = ()) -> Iterator[tuple[Loc, str, Conf
     holds_import_paths = isinstance(config, MiddlewareConfig | ListenersConfig)
     for key, value in config:
         for place, part in _children(value, (*loc, key)):
-            if isinstance(part, CapabilityConfig) and _is_import_path(part.type):
+            if isinstance(part, CapabilityConfig) and is_import_path(part.type):
                 yield place, part.type, part
             elif isinstance(part, Config):
                 yield from import_paths(part, place)
@@ -249,10 +249,6 @@ def _children(value: object, loc: Loc) -> list[tuple[Loc, object]]:
     if isinstance(value, tuple):
         return [((*loc, index), part) for index, part in enumerate(cast("tuple[object, ...]", value))]
     return [(loc, value)]
-
-
-def _is_import_path(name: str) -> bool:
-    return "." in name or ":" in name
 
 
 def has_unset_variable(value: object) -> bool:
@@ -275,7 +271,7 @@ def provider_models(config: ModelConfig, loc: Loc) -> Iterator[tuple[Loc, Provid
 
 def _unpriced_models(manifest: Manifest) -> Iterator[ManifestProblem]:
     for limit, (loc, model) in _cost_limited_models(manifest):
-        if "${" not in model.identifier and not pricing_of(model).is_known:
+        if not (has_unset_variable(model.identifier) or pricing_of(model).is_known):
             yield manifest.problem(
                 loc,
                 f"{limit} cannot be kept, because no price is known for '{model.identifier}'; "
@@ -285,7 +281,7 @@ def _unpriced_models(manifest: Manifest) -> Iterator[ManifestProblem]:
 
 def _unpriced_embedders(manifest: Manifest) -> Iterator[ManifestProblem]:
     for name, base in manifest.knowledge.items() if _budgets(manifest) else ():
-        if base.embedder and "${" not in base.embedder.identifier and not has_known_cost(base.embedder):
+        if base.embedder and not (has_unset_variable(base.embedder.identifier) or has_known_cost(base.embedder)):
             yield manifest.problem(
                 ("knowledge", name, "embedder"),
                 f"a budget cannot be kept, because no price is known for '{base.embedder.identifier}'; "
@@ -297,7 +293,7 @@ def _budgets(manifest: Manifest) -> list[PeriodBudget]:
     """The manifest's budgets, except those that an unset variable stands for."""
     limits, keys = manifest.limits.budgets, manifest.server.auth.api_keys if manifest.server.auth else ()
     texts = limits.per_user, limits.per_workspace, *(key.budget for key in keys)
-    return [PeriodBudget.parse(text) for text in texts if text and "${" not in text]
+    return [PeriodBudget.parse(text) for text in texts if text and not has_unset_variable(text)]
 
 
 def _cost_limited_models(manifest: Manifest) -> Iterator[tuple[str, tuple[Loc, ProviderModelConfig]]]:

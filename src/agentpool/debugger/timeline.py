@@ -143,8 +143,7 @@ class _TimelineBuilder:
         failure = journal.failure
         usage = self.add_session(child.id, node, path, child.created_at, journal.usage, step)
         messages = transcripts.load(self._connection, child.id)
-        last = messages[-1] if messages and messages[-1].role == "assistant" else None
-        answer = last if last and last.status == "complete" and not last.calls else None
+        answer = messages[-1] if messages and messages[-1].is_answer else None
         answered = answer or journal.reply
         self._spans[path] = Span(
             id=path,

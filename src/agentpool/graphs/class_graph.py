@@ -25,10 +25,10 @@ from agentpool.graphs.plan_run import PlanRun, Sources, StepJob
 from agentpool.messages import ChatMessage, Reply, as_json, as_text, parse_if_json
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
-from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import AnyNode, MessageNode, Turn
 from agentpool.nodes.plan import Plan, UserFunction, accepts_arguments
 from agentpool.nodes.settings import describe_validation_error
+from agentpool.nodes.transcript import SINCE_SUMMARY
 from agentpool.nodes.turn import Suspended
 
 State = TypeVar("State")

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,9 +27,9 @@ from agentpool.graphs.plan_run import PlanRun, StepJob, join_replies, stop_reaso
 from agentpool.graphs.step_inputs import render_input
 from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.checkpoints import StepVisit
-from agentpool.nodes.history import NO_HISTORY
-from agentpool.nodes.node import AnyNode, Graph, MessageNode, Team, Turn
+from agentpool.nodes.node import AnyNode, Graph, MessageNode, Team, Turn, TurnHandler
 from agentpool.nodes.plan import Plan, connection_plan, describe_failures, team_reply
+from agentpool.nodes.transcript import NO_HISTORY
 from agentpool.nodes.turn import Suspended
 
 MAX_PARALLEL_ITEMS = 10
@@ -201,10 +201,7 @@ def connection_plan_of(sender: AnyNode) -> tuple[Plan, dict[str, AnyNode]]:
     return connection_plan(sender, lambda node: node.connections, lambda node: node.name)
 
 
-Handler = Callable[[AnyNode, Turn], Awaitable[Any]]
-
-
-async def follow_connections(turn: Turn, run_node: Handler) -> Reply:
+async def follow_connections(turn: Turn, run_node: TurnHandler) -> Reply:
     """Run the turn's node, and pass its answer along its connections. `run_node` runs a node without following them."""
     if _is_following(turn):
         return await turn.call_inline(_WithoutConnections(turn.node, run_node), "alone")
@@ -216,18 +213,13 @@ async def follow_connections(turn: Turn, run_node: Handler) -> Reply:
 
 def _is_following(turn: Turn) -> bool:
     """Whether the node's own connections led to a team that holds it. Following them again would never end."""
-    ancestor = turn.parent
-    while ancestor and ancestor.depth == turn.depth:
-        if ancestor.node is turn.node:
-            return True
-        ancestor = ancestor.parent
-    return False
+    return any(above.node is turn.node and above.depth == turn.depth for above in turn.lineage[1:])
 
 
 class _WithoutConnections(MessageNode[Any, Any]):
     """A node as a step of a connection plan, whose edges replace the node's own connections."""
 
-    def __init__(self, node: AnyNode, run_node: Handler) -> None:
+    def __init__(self, node: AnyNode, run_node: TurnHandler) -> None:
         super().__init__(node.name)
         self._node = node
         self._run_node = run_node

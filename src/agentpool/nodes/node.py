@@ -28,7 +28,6 @@ from agentpool.messages import (
     as_text,
 )
 from agentpool.nodes.fingerprints import fingerprint
-from agentpool.nodes.history import NO_HISTORY, HistoryWindow
 from agentpool.nodes.hooks import Middleware
 from agentpool.nodes.host import BaseHostContext
 from agentpool.nodes.plan import (
@@ -44,6 +43,7 @@ from agentpool.nodes.plan import (
     team_reply,
 )
 from agentpool.nodes.settings import AutomationSettings, NodeContract, PromptVersions, describe_validation_error
+from agentpool.nodes.transcript import NO_HISTORY, HistoryWindow
 from agentpool.nodes.turn import BaseTurn
 from agentpool.records import Run
 from agentpool.requests import RunRequest
@@ -66,9 +66,9 @@ class MessageNode(ABC, Generic[TIn, TOut]):
     contract = NodeContract()
     agentpool_automation = AutomationSettings()
     agentpool_handoffs: tuple[str, ...] = ()
-    """The names of the nodes that it may hand a conversation to."""
+    """The names of the nodes that this node may hand a conversation to."""
     agentpool_window: HistoryWindow | None = None
-    """How much of its session is read for it. With None, all of it."""
+    """How much of the session is read for this node. With None, the whole session is read."""
     prompt_versions: PromptVersions | None = None
     resources: ResourceSource = CombinedResources()
     """The resources of the node's MCP servers and skills."""
@@ -305,7 +305,7 @@ class Graph(MessageNode[Any, Any]):
     """A plan, with the node for each of its steps."""
 
     kind = "graph"
-    agentpool_window = NO_HISTORY  # each member's is read when it is called
+    agentpool_window = NO_HISTORY  # the history for a member is read when that member is called
 
     def __init__(
         self,

@@ -1,10 +1,13 @@
-"""A turn's transcript, which streams a node's output to clients and stores it in the session."""
+"""A turn's transcript, which streams a node's output to clients and stores it in the session.
+
+It holds only as much of the session as its node needs, so that a turn's cost does not grow with unseen messages.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, takewhile
 
@@ -31,11 +34,36 @@ from agentpool.messages import (
     ToolCall,
     ToolResult,
     Usage,
+    as_history,
     since_summary,
 )
 from agentpool.models.message_conversion import opaque_text
 from agentpool.response_limits import response_too_long
-from agentpool.store import files
+from agentpool.store import files, transcripts
+from agentpool.store.database import Database
+from agentpool.store.transcripts import MessageTail
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryWindow:
+    """The most that a node sees of the messages since a session's last summary. None sets no limit."""
+
+    messages: int | None = None
+    characters: int | None = None
+
+    def is_within(self, latest: Sequence[Message]) -> bool:
+        """Whether these messages fill the window. Only text is counted, since a member is shown nothing else."""
+        summary = next((message for message in reversed(latest) if message.summarizes), None)
+        if summary and any(message.id == summary.summarizes for message in latest):
+            return True
+        texts = [text for m in latest if m.status != "failed" and not m.summarizes and (text := m.text)]
+        if self.messages is not None and len(texts) >= self.messages:
+            return True
+        return self.characters is not None and sum(map(len, texts)) >= self.characters
+
+
+SINCE_SUMMARY = HistoryWindow()
+NO_HISTORY = HistoryWindow(messages=0)
 
 
 class Transcript:
@@ -48,16 +76,16 @@ class Transcript:
         self.messages = list(messages)
         """All that the node may see, oldest first, including its input and its output so far."""
         self.start = start
-        """Set while the session has older messages, which `history.load_history` reads."""
+        """Set while the session has older messages, which `load_history` reads."""
         self.node = node
         """The node that is writing. A handoff changes it."""
         self.muted = False
         """Set while text and reasoning must not be streamed, because middleware has yet to see the answer."""
         self.on_result: Callable[[ToolResult], None] | None = None
         self.received_files: list[File] = []
-        """Further files for the answer: those of members."""
+        """The files that members have answered with. They are added to this turn's answer."""
         self.missed_files: list[File] = []
-        """The files of earlier answers that the client has missed. It gets them, and the session has them already."""
+        """The files of earlier answers that the client has missed. They are sent again, and not stored again."""
         self._withheld: list[Message] | None = None
         self._log = log
         self._draft_id: str | None = None
@@ -70,7 +98,7 @@ class Transcript:
     def own_messages(self) -> list[Message]:
         """The messages that the node has written in this run, including those before an approval or a crash.
 
-        After a handoff they begin anew.
+        Messages from before a handoff are left out.
         """
         return list(takewhile(lambda message: message.handoffs is None, reversed(self._written)))[::-1]
 
@@ -187,9 +215,9 @@ class Transcript:
         return identified
 
     def given_files(self) -> list[File]:
-        """The files that the node's model, tools and members have given. What a tool read is not given.
+        """The files that the node's model, tools and members have produced, without those that a tool only read.
 
-        A run that continues a failed turn also gives the files of that turn's tools.
+        For a run that continues a failed turn, the files of that turn's tools are included.
         """
         since_input = list(takewhile(lambda message: message.role != "user", reversed(self.messages)))[::-1]
         earlier = [m for m in since_input if m.node and m.run_id != self._log.run.id]
@@ -217,7 +245,7 @@ class Transcript:
         return [file for message in self.messages if _shows_files(message) for file in message.all_files]
 
     def fill_files(self, fill: Callable[[File], File]) -> None:
-        """Add their data to `files_to_read`. One that a tool gave is shown only in the tool's result."""
+        """Load the data of `files_to_read`. A file that a tool gave is filled only in that tool's result."""
         from_tools = {file.id for message in self.messages for result in message.results for file in result.files}
 
         def fill_own(file: File) -> File:
@@ -284,12 +312,23 @@ class Transcript:
                 self._log.emit(delta)
 
     def _stop_run(self, *, is_first: bool) -> None:
-        """Raising is not enough, since an external agent's text may arrive in a task other than the turn's."""
+        """Fail a response that is too long. Raising alone is not enough, as the text may arrive in another task."""
         if is_first:
             error = response_too_long(self._log.max_response_size)
             if self._log.on_limit:
                 self._log.on_limit(error.failure)
             raise error
+
+
+async def load_history(database: Database, transcript: Transcript, window: HistoryWindow | None) -> None:
+    """Add older messages to a transcript until it covers the window or, with None, the whole session."""
+    while (start := transcript.start) is not None and not (window and window.is_within(transcript.messages)):
+        has_end = window and (window != SINCE_SUMMARY or any(message.summarizes for message in transcript.messages))
+        count = len(transcript.messages) if has_end else None
+        older = await database.read(transcripts.older, transcript.session_id, start, count)
+        if transcript.start == start:  # a parallel member may have read them meanwhile
+            extended = MessageTail(transcript.messages, start).after(older)
+            transcript.messages, transcript.start = as_history(extended.messages), extended.start
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Message]:

@@ -96,16 +96,17 @@ class ActiveRun(Generic[Node]):
     interrupts: dict[str, Interrupt] = field(default_factory=dict[str, Interrupt])
     """The interrupts that still need an answer, by journal key."""
     pending_approvals: Sequence[Interrupt] = ()
-    """Those of the session's paused runs, whose calls may still run."""
+    """The approvals of the session's paused runs. Their calls may still run."""
     had_steering: bool = False
     """Whether a steering message was pending when the run was claimed."""
     steering_ids: set[str] = field(default_factory=set[str])
-    """The steering messages that its turns have taken, which the store may not know yet."""
+    """The ids of the steering messages that the run has taken. The store may still list them as pending."""
 
     def why_repeated(self, call: ToolCall) -> str | None:
-        """What to tell a model that makes a call again while a paused run waits to make it. Otherwise None.
+        """The refusal for a call that repeats another, or None if it repeats none.
 
-        The same goes for a call that succeeded in a turn which this run replaces, but only the first time.
+        A call is refused while a paused run waits to make the same one. A call that succeeded in a turn which this
+        run replaces is refused once.
         """
         for asked in self.pending_approvals:
             if asked.tool == call.name and call.arguments in (asked.arguments, asked.answer and asked.answer.arguments):
@@ -156,7 +157,7 @@ class BaseTurn(Generic[Node]):
     depth: int = 0
     """The number of delegations above this turn."""
     handed_back: bool = False
-    """The node got the conversation back from one that it handed it to, and its first turn still encloses this one."""
+    """Whether a handoff has returned the conversation to a node whose earlier turn encloses this one."""
     steps: list[str] = field(default_factory=list[str], init=False)
     """The names passed to `step` so far."""
 
@@ -176,6 +177,13 @@ class BaseTurn(Generic[Node]):
     def lineage(self) -> list[Self]:
         """This turn and the turns above it, the nearest first."""
         return [self, *self.parent.lineage] if self.parent else [self]
+
+    @property
+    def context_ids(self) -> set[str]:
+        """The id of the message that holds the request's `context`, if any. That message is never stored."""
+        if not (context := self.options.context):
+            return set()
+        return {m.id for m in self.transcript.messages if m.role == "user" and not m.run_id and m.text == context}
 
     def emit(self, event: Event) -> None:
         self.run.log.emit(event)

@@ -46,7 +46,7 @@ class HistoryMatch:
     is_complete: bool = True
     """Whether all the resent history was found. If not, older stored messages could change the result."""
     may_be_repeat: bool | None = None
-    """Set if the first message came again, alone. True if a client that resends no history could have repeated it."""
+    """Set if the first message came again, alone. True if it may be a repeated message, and not a regenerate."""
     was_repeat: bool = False
     """The client turns out to resend no history, so what was taken for a regenerate was a repeated message."""
 
@@ -81,7 +81,7 @@ class _Exchange:
 
     @cached_property
     def checksum(self) -> str:
-        """Of the text as the client sent it."""
+        """The checksum of the text as the client sent it."""
         return self.record.get("checksum") or _checksum(self.text)
 
     @cached_property
@@ -304,7 +304,7 @@ def _is_identical(sent: _Exchange, held: _Exchange) -> bool:
 
 
 def _same_reply(sent: _Exchange, held: _Exchange) -> bool:
-    """A client may have only part of a reply, or have it among notices and reasoning."""
+    """Whether the replies match. A client may have only part of a reply, or have it among notices and reasoning."""
     if not (sent.reply and held.reply):
         return False
     texts = (_letters(response.text) for response in held.responses)
@@ -329,7 +329,7 @@ def _is_similar(one: str, other: str) -> bool:
 
 
 def _checksum(text: str) -> str:
-    """It has only 16 bits, so that it does not reveal what middleware removed from the text."""
+    """A checksum of only 16 bits, so that it does not reveal what middleware removed from the text."""
     return f"{zlib.crc32(without_spaces(text).encode(errors='replace')) & 0xFFFF:04x}"
 
 

@@ -48,7 +48,7 @@ def keep_files(turn: Turn, given: tuple[File, ...]) -> tuple[File, ...]:
 
 async def load_for_turn(turn: Turn, wanted: list[File]) -> LoadedFiles:
     if any(file.id and file.data is None for file in wanted):
-        await turn.run.log.sync()  # this run may have given them
+        await turn.run.log.sync()  # this run may have produced the files, and not stored them yet
     return await LoadedFiles.read(turn.run.host.storage, turn.run.session.id, wanted)
 
 

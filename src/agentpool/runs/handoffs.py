@@ -1,7 +1,7 @@
 """The pipeline's stage for handoffs, in which another node answers in an agent's place.
 
-The last message before a handoff records who now answers for whom in the session. So a fork, an undo or an edit gets
-the right speaker from the messages that it keeps.
+The last message before a handoff records which node now answers for each agent. So after a fork, an undo or an edit,
+the remaining messages still say which node answers.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ async def _speakers(turn: Turn) -> dict[str, str]:
 
 
 def _record_speakers(turn: Turn, speakers: dict[str, str], target: str) -> None:
-    speakers.pop(target, None)  # it answers by itself again, so following the entries never leads in a circle
+    speakers.pop(target, None)  # the target answers for itself again, so the entries never form a loop
     last = turn.transcript.own_messages[-1]
     turn.transcript.revise(replace(last, native={**(last.native or {}), HANDOFFS: speakers}))
 

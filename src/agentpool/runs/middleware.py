@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from agentpool.errors import RunError
 from agentpool.messages import ChatMessage, Message, Reply, TeamRun
 from agentpool.nodes.contexts import MiddlewareContext
-from agentpool.nodes.history import load_history
 from agentpool.nodes.hooks import Hook, Middleware, Refused
-from agentpool.nodes.node import AnyNode, Turn
+from agentpool.nodes.node import AnyNode, Turn, TurnHandler
+from agentpool.nodes.transcript import load_history
 from agentpool.nodes.turn import Suspended
 from agentpool.runs.files import with_data
 from agentpool.runs.outcomes import REPLY, as_reply, as_run_error, storable
@@ -28,15 +28,15 @@ logger = logging.getLogger(__name__)
 REFUSED_NOTE = "[This message was refused.]"
 _UNCHANGED = "unchanged"
 
-Work = Callable[[Turn], Awaitable[Any]]
 
-
-async def apply_middleware(layers: Sequence[Middleware], scope: str, node: AnyNode, turn: Turn, work: Work) -> Reply:
-    """Run `work` inside `layers`, outermost first. `scope` prefixes their journal keys, as a turn has two stacks."""
+async def apply_middleware(
+    layers: Sequence[Middleware], scope: str, proceed: TurnHandler, node: AnyNode, turn: Turn
+) -> Reply:
+    """Run `proceed` inside `layers`, outermost first. `scope` prefixes their journal keys, as a turn has two stacks."""
     transcript = turn.transcript
     has_after = any(layer.after for layer in layers)
     with transcript.withholding() if has_after else nullcontext(list[Message]()) as withheld:
-        reply = await _MiddlewareStack(layers, scope, node, turn, work).run()
+        reply = await _MiddlewareStack(layers, scope, proceed, node, turn).run()
     if has_after and reply.client_calls:  # not a final answer, so no `after` hook has seen its text
         return replace(reply, content="")
     if withheld and not transcript.has_answered:
@@ -63,12 +63,14 @@ async def apply_before_hooks(turn: Turn, message: Message) -> Message:
 
 
 class _MiddlewareStack:
-    def __init__(self, layers: Sequence[Middleware], scope: str, node: AnyNode, turn: Turn, work: Work) -> None:
+    def __init__(
+        self, layers: Sequence[Middleware], scope: str, proceed: TurnHandler, node: AnyNode, turn: Turn
+    ) -> None:
         self._layers = layers
         self._scope = scope
+        self._proceed = proceed
         self._node = node
         self._turn = turn
-        self._work = work
 
     async def run(self, index: int = 0) -> Reply:
         """The reply of the layer at `index`, which wraps all later layers and the node."""
@@ -81,7 +83,7 @@ class _MiddlewareStack:
 
     async def _run_node(self) -> Reply:
         try:
-            output = await self._work(self._turn)
+            output = await self._proceed(self._node, self._turn)
         except Suspended:
             raise
         except Exception as error:
@@ -201,10 +203,11 @@ def _user_messages(turn: Turn) -> tuple[list[Message], list[Message]]:
     """The user's messages that came with this run: those sent as history, and those that form the input."""
     earlier: list[Message] = []
     latest: list[Message] = []
+    context_ids = turn.context_ids
     for message in (message for message in turn.transcript.messages if not message.is_hidden):
         if message.role == "user" and message.run_id == turn.run_id:
             latest.append(message)
-        elif message.role == "user" and not message.run_id and message.text != turn.options.context:
+        elif message.role == "user" and not message.run_id and message.id not in context_ids:
             earlier.append(message)
         elif message.role == "assistant" and not message.node:
             earlier, latest = earlier + latest, []

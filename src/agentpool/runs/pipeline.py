@@ -7,7 +7,7 @@ finished returns its answer from the journal.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -19,18 +19,26 @@ from agentpool.events import SpawnSessionEnd, SpawnSessionStart
 from agentpool.graphs.compiler import follow_connections, run_graph
 from agentpool.graphs.outline import stored_outline
 from agentpool.messages import ChatMessage, File, Message, Reply, Usage, as_json
+from agentpool.models.request_recorder import RequestRecorder, current_recorder
 from agentpool.nodes.checkpoints import reporting_status, take_step
-from agentpool.nodes.history import SINCE_SUMMARY, HistoryWindow, load_history
 from agentpool.nodes.node import AnyNode, Turn, TurnHandler
-from agentpool.nodes.transcript import Transcript
+from agentpool.nodes.transcript import SINCE_SUMMARY, HistoryWindow, Transcript, load_history
 from agentpool.nodes.turn import Suspended
 from agentpool.runs import steering
 from agentpool.runs.files import exchange_files, keep_files, with_data
 from agentpool.runs.handoffs import follow_handoffs
 from agentpool.runs.middleware import apply_middleware
 from agentpool.runs.outcomes import as_reply, as_run_error, describe_exception
-from agentpool.runs.recording import pause_recording, record_requests
 from agentpool.store import sessions, transcripts
+
+
+async def _pause_recording(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
+    """Keep what a turn's middleware sends to a model out of the record of the turn that called it."""
+    token = current_recorder.set(None)
+    try:
+        return await proceed(node, turn)
+    finally:
+        current_recorder.reset(token)
 
 
 async def _record_answer(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Reply:
@@ -64,12 +72,12 @@ async def _record_answer(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Rep
     return reply.map_files(File.without_data) if turn.parent is None else reply
 
 
-async def _apply_pool_middleware(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
+def _apply_pool_middleware(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Awaitable[Any]:
     """The pool's middleware wraps only a run's root turn."""
     layers = turn.run.host.middleware
     if not layers or turn.parent or node.kind == "compaction":
-        return await proceed(node, turn)
-    return await apply_middleware(layers, "pool_middleware", node, turn, partial(proceed, node))
+        return proceed(node, turn)
+    return apply_middleware(layers, "pool_middleware", proceed, node, turn)
 
 
 async def _check_definition(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
@@ -85,10 +93,8 @@ async def _check_definition(proceed: TurnHandler, node: AnyNode, turn: Turn) -> 
     return await proceed(node, turn)
 
 
-async def _follow_connections(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
-    return await (
-        follow_connections(turn, proceed) if node.connections and not turn.handed_back else proceed(node, turn)
-    )
+def _follow_connections(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Awaitable[Any]:
+    return follow_connections(turn, proceed) if node.connections and not turn.handed_back else proceed(node, turn)
 
 
 async def _load_history(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
@@ -97,10 +103,10 @@ async def _load_history(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
     return await proceed(node, turn)
 
 
-async def _apply_node_middleware(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
+def _apply_node_middleware(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Awaitable[Any]:
     if not node.middleware or turn.handed_back:
-        return await proceed(node, turn)
-    return await apply_middleware(node.middleware, "middleware", node, turn, partial(proceed, node))
+        return proceed(node, turn)
+    return apply_middleware(node.middleware, "middleware", proceed, node, turn)
 
 
 async def _check_contract(proceed: TurnHandler, node: AnyNode, turn: Turn) -> Any:
@@ -109,12 +115,15 @@ async def _check_contract(proceed: TurnHandler, node: AnyNode, turn: Turn) -> An
     return node.contract.read_response(node.name, await proceed(node, turn))
 
 
-def _process(node: AnyNode, turn: Turn) -> Awaitable[Any]:
-    return node.process(turn)
+async def _process(node: AnyNode, turn: Turn) -> Any:
+    """Call the node, and record the model requests that it makes."""
+    stored, secrets = partial(_stored_messages, turn), turn.run.host.manifest.secrets
+    with RequestRecorder(turn.run.log, turn.transcript, stored, secrets, turn.count_usage):
+        return await node.process(turn)
 
 
 STAGES = (
-    pause_recording,
+    _pause_recording,
     _record_answer,
     _apply_pool_middleware,
     _check_definition,
@@ -124,9 +133,8 @@ STAGES = (
     follow_handoffs,
     _load_history,
     exchange_files,
-    record_requests,
 )
-"""In order, from the outermost to the innermost."""
+"""In order, from the outermost to the innermost. `_process` follows them."""
 
 _all_stages: TurnHandler = reduce(lambda inner, stage: partial(stage, inner), reversed(STAGES), _process)
 
@@ -190,7 +198,7 @@ class TurnPipeline:
         return await self._run_child(replace(turn, node=node, path=turn.journal.child(key).path, parent=turn), None)
 
     async def hand_over(self, turn: Turn, node: AnyNode, *, is_back: bool) -> ChatMessage[Any]:
-        """Like `call_inline`, for a node that takes the conversation over. It keeps its own model."""
+        """Like `call_inline`, for a node that takes the conversation over and answers with its own model."""
         if (reply := _recorded_reply(turn, "handoff")) is not None:
             return node.restore(reply)
         child = replace(
@@ -226,7 +234,7 @@ class TurnPipeline:
 
 
 async def _receive(turn: Turn, reply: ChatMessage[Any], call_id: str | None) -> ChatMessage[Any]:
-    """A member's files join the caller's answer. For a subagent's, the tool that delegated decides."""
+    """Load a reply's files. A member's join this turn's answer, and a subagent's go to the tool that delegated."""
     reply = await with_data(turn, reply)
     if call_id is None:
         turn.transcript.received_files += reply.files
@@ -242,7 +250,7 @@ def _recorded_reply(turn: Turn, key: str) -> Reply | None:
 
 
 def _window_as_member(node: AnyNode) -> HistoryWindow:
-    """A member cannot read more history later, so it gets all of it if it may pass it on or journal it."""
+    """The history that a member gets. It cannot read more later, so a member that may pass it on gets all of it."""
     has_delegates = isinstance(node, Agent) and node.delegates
     if node.members or node.connections or node.agentpool_handoffs or node.middleware or has_delegates:
         return SINCE_SUMMARY
@@ -256,3 +264,18 @@ def _new_child_session(turn: Turn, node: AnyNode, call_id: str | None) -> str:
     )
     turn.run.log.changes.children.append(child)
     return child.id
+
+
+def _stored_messages(turn: Turn) -> Iterator[Message]:
+    """The messages of a turn and of the turns above it, without those that only a model is shown."""
+    if turn.parent:
+        yield from _stored_messages(turn.parent)
+        if turn.transcript is not turn.parent.transcript:  # a member's other messages are copies of its parent's
+            yield from (message for message in turn.transcript.messages if message.run_id)
+        return
+    previous_id, context_ids = None, turn.context_ids
+    for message in turn.transcript.messages:
+        is_note = message.id == previous_id or message.replaced_calls  # a note on a waiting run repeats an id
+        if not (message.id in context_ids or is_note):
+            yield message
+        previous_id = message.id

@@ -135,7 +135,7 @@ def _replace(connection: Connection, claim: RunClaim, match: HistoryMatch) -> Ru
     replaced_ids = {message.id for message in replaced}
     written = with_child_messages(connection, request.caller, run.session_id, replaced)
     calls = list(_lasting_calls([*written, *_members_before_fork(connection, request.caller, replaced)]))
-    # Ids stay unique, and an agent with a history of its own starts anew when it misses the id that it saw last.
+    # A reused id is changed. Ids stay unique, and an agent that keeps its own history notices the edit and starts anew.
     taken = transcripts.ids(connection, run.session_id)
     history = MessageTail(claim.others.history([m for m in messages if m.id not in replaced_ids], run.id))
     kept = _earlier(history, claim)
@@ -149,7 +149,7 @@ def _replace(connection: Connection, claim: RunClaim, match: HistoryMatch) -> Ru
 
 
 def _members_before_fork(connection: Connection, caller: Caller, messages: Sequence[Message]) -> list[Message]:
-    """What members and subagents wrote in the turns that a fork has copied. It stays with the original session."""
+    """What members and subagents wrote in the turns that a fork copied. Only the original session has that."""
     sources = (runs.by_id(connection, run_id) for run_id in {m.source_run_id for m in messages if m.source_run_id})
     run_ids: defaultdict[str, set[str | None]] = defaultdict(set)
     for source in filter(None, sources):

@@ -86,14 +86,15 @@ def may_lack_calls(request: RunRequest) -> bool:
 
 
 def restore_calls(connection: Connection, request: RunRequest) -> RunRequest:
-    """The request with the calls, results and reasoning that its history lacks. A session already has them.
+    """Add the calls, results and reasoning that a request's history lacks, unless its session has them.
 
-    A conversation without a session goes on in that of a run which waits for someone else, until its outcome is told.
+    If its history shows a run that waited for someone else, a request without a session joins that run's session,
+    until the client has been told the outcome.
     """
     if request.session and sessions.find(connection, request.caller, request.session):
         return request
     outputs = outputs_by_id(connection, request.caller, list(_ids_in(request.messages)))
-    if request.session is None and (session_id := _session_with_news(connection, request, outputs)):
+    if request.session is None and (session_id := _session_with_unseen_outcome(connection, request, outputs)):
         return replace(request, session=session_id, resent=True)
     sent_calls = {call.id for message in request.messages for call in message.calls}
     groups = [list(group) for _, group in groupby(request.messages, lambda message: message.role)]
@@ -109,7 +110,9 @@ def restore_calls(connection: Connection, request: RunRequest) -> RunRequest:
     return replace(request, messages=tuple(messages))
 
 
-def _session_with_news(connection: Connection, request: RunRequest, outputs: dict[str, RunOutput]) -> str | None:
+def _session_with_unseen_outcome(
+    connection: Connection, request: RunRequest, outputs: dict[str, RunOutput]
+) -> str | None:
     """The session of a run that the history shows waiting, and whose outcome the client has yet to see."""
     shown = [outputs[given].run for given in _ids_in(request.messages) if given.startswith("int_") and given in outputs]
     for run in shown if request.catches_up and not request.auxiliary else ():

@@ -243,7 +243,7 @@ class Runner:
         return run
 
     async def current(self, caller: Caller, session_id: str) -> Run | None:
-        """The run that a caller who returns to a session is after.
+        """The run to show a caller who returns to a session.
 
         That is the first unfinished run, preferring those that wait for no one else. Otherwise it is a run whose
         outcome came while the caller was away, or the latest.

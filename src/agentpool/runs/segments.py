@@ -26,13 +26,13 @@ class SegmentStart:
 
     run_id: str
     position: int | None = 0
-    """In the run's log. None if the segment had already ended when it was first asked for."""
+    """The position in the run's log. None if the segment had already ended when it was first asked for."""
     wait_id: str | None = None
     """The wait that the segment follows. None for a run's first segment."""
     unanswered: tuple[str, ...] = ()
     """The ids of that wait's interrupts that were still open. If there are any, the segment only repeats them."""
     usage: Usage = field(default_factory=Usage)
-    """What the run had used before."""
+    """The run's usage before the segment."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +40,10 @@ class RunSegment:
     """The part of a run from its start or from a wait, to the next wait or its ending."""
 
     run: Run
-    """As it was when the segment was loaded."""
+    """The run as it was when the segment was loaded."""
     start: SegmentStart
     all_interrupts: Sequence[Interrupt] = ()
-    """Those of the whole run, oldest first."""
+    """The interrupts of the whole run, oldest first."""
     late: Sequence[Interrupt] = ()
     """From `Runner.answer_open`: the interrupts that had already closed, so that their answers were ignored."""
 
@@ -70,7 +70,7 @@ class RunSegment:
 
     @property
     def interrupts(self) -> list[Interrupt]:
-        """Those of the wait that ended the segment. Empty if the segment is under way, or ended with the run."""
+        """The interrupts that ended the segment. Empty if the segment is under way, or ended with the run."""
         if self.start.unanswered:
             return [interrupt for interrupt in self.all_interrupts if interrupt.id in self.start.unanswered]
         waits = [None, *dict.fromkeys(interrupt.wait_id for interrupt in self.all_interrupts)]
@@ -109,7 +109,7 @@ class RunSegment:
         return [*events, RunWaiting(run.session_id, run.id, tuple(self.interrupts), usage)]
 
     def outcome(self) -> list[Event]:
-        """The result alone of a run that has stopped: its reply and ending, or what it waits for."""
+        """The events for only the result of a stopped run: its reply and ending, or what it waits for."""
         run, ending = self.run, self.run.ending
         if isinstance(ending, RunCompleted) and ending.reply.text:
             return [TextDelta(run.session_id, run.id, ending.reply.text), ending]

@@ -73,7 +73,7 @@ def latest_turn(first: Turn, pending: Sequence[Message]) -> Turn:
     if not (input_ids := journal.follow_ups):
         return first
     start = next(index for index, message in enumerate(messages) if message.id == input_ids[-1])
-    # A turn tells its own messages by the run's id, so it is shown those of the finished turns under another.
+    # A turn recognizes its own messages by the run's id, so the messages of finished turns get another id.
     messages[:start] = [
         replace(message, run_id=f"{first.run_id}.finished") if message.run_id == first.run_id else message
         for message in messages[:start]
@@ -87,7 +87,7 @@ def latest_turn(first: Turn, pending: Sequence[Message]) -> Turn:
 
 
 def _deliver(turn: Turn, message: Message) -> Message:
-    """Store a message in the turn's session. One for a team's member is stored in the team's session too."""
+    """Store a message in the turn's session. A message for a member is stored in the team's session too."""
     message = replace(message, run_id=turn.run_id, created_at=now())
     turn.run.steering_ids.add(message.id)
     turn.run.log.changes.steering_ids.append(message.id)

@@ -77,7 +77,7 @@ class RunClaim:
     journal: Journal = field(default_factory=Journal)
     answers: dict[str, Answer] = field(default_factory=dict[str, Answer])
     retractions: tuple[MessageRetracted, ...] = ()
-    """For the messages that an earlier owner began and did not finish."""
+    """A retraction for each message that an earlier owner began and did not finish."""
     others: OtherRuns = field(default_factory=OtherRuns)
     steering: Sequence[Message] = ()
     """The steering messages that the run has yet to take."""
@@ -291,7 +291,7 @@ def ending_values(status: str) -> dict[str, Any]:
 
 
 def _as_answerer(connection: Connection, caller: Caller, asked: Interrupt) -> Caller:
-    """Towards the run of a participant, even the session's owner is only another participant, on any protocol."""
+    """The caller as they count for this interrupt. In a participant's run, the session's owner is a participant."""
     if caller.is_admin or caller.user == asked.requested_by:
         return caller
     return replace(

@@ -1,7 +1,7 @@
-"""Writing while an approval waits.
+"""Lets a conversation go on while an earlier run waits for someone else's approval.
 
-A run that waits for an answer which a message's sender may not give stays waiting, and the message's run passes it.
-This module gives that later run what it must know: which calls are pending, and which outcomes its client has missed.
+If a message's sender may not answer that approval, the earlier run keeps waiting and the message gets a new run. This
+module tells the new run which calls are pending, and which outcomes its client has missed.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class OtherRuns:
     paused: Mapping[str, Sequence[Interrupt]] = field(default_factory=dict[str, Sequence[Interrupt]])
     """The interrupts of each paused run's last wait, by the run's id. They may have been answered since."""
     missed: Sequence[Message] = ()
-    """What the session's `unseen_runs` that have ended wrote after they began to wait."""
+    """The messages that the client has missed: what ended `unseen_runs` wrote after they began to wait."""
 
     @classmethod
     def load(cls, connection: Connection, session: Session, unfinished: Sequence[Run], own_id: str) -> OtherRuns:
@@ -58,7 +58,7 @@ class OtherRuns:
         return last_sent != texts[-1] or sum(message.text == last_sent for message in stored) != 1
 
     def catch_up(self, turn: Turn, *, repeats_missed: bool) -> None:
-        """Record what a run passes as it starts and, if it is the owner's, update the session's `unseen_runs`.
+        """Record whether a starting run overtakes paused runs. The session owner's run also updates `unseen_runs`.
 
         With `repeats_missed`, the client cannot follow the session, so the missed messages are sent as this run's
         first events. They are not stored again.
@@ -90,7 +90,7 @@ def _is_pending(interrupt: Interrupt) -> bool:
 
 
 def _outcome(connection: Connection, run: Run) -> list[Message]:
-    """The messages that an ended run wrote after its first wait. If it has no answer, a last one says why."""
+    """The messages that an ended run wrote after its first wait. If the run has no reply, a note says why."""
     asked = interrupts.of_run(connection, run.id)
     written = [m for m in transcripts.visible(connection, run.session_id, run.id) if m.node]
     later = [m for m in written if asked and m.created_at > asked[0].created_at and m.status == "complete"]
@@ -101,9 +101,9 @@ def _outcome(connection: Connection, run: Run) -> list[Message]:
 
 
 def _pending_notes(turn: Sequence[Message], wait: Sequence[Interrupt]) -> list[Message]:
-    """A result for each open call of a paused turn, and a text for the nodes that are shown no calls.
+    """The notes on a paused turn: a result for each open call, and a text for nodes that are shown no calls.
 
-    They are never stored. They have the id of the message that they follow, so that a summary can end with them.
+    The notes are never stored. They have the id of the message that they follow, so that a summary can end with them.
     """
     last = turn[-1]
     finished = {result.call_id for message in turn for result in message.results}

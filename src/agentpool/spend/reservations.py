@@ -61,7 +61,7 @@ class BudgetReservations:
         try:
             full = await attempt()
             while awaited := full:
-                # Only the first in a queue tries. Requests without a maximum wait longer, so they have their own.
+                # Only the first in a queue tries. Requests without a maximum wait longer, so they queue apart.
                 async with self._queues.setdefault((awaited, amount is None), asyncio.Lock()):
                     settled = self._settled
                     while (full := await attempt()) == awaited:

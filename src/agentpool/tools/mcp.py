@@ -57,7 +57,7 @@ class McpServers:
         self._accounts = accounts
         self._oauth: dict[McpConnection, OAuthServer] = {}
         self._connections: dict[McpConnection, dict[str, Any]] = {}
-        """Each with its identity: the settings and scripts that must be equal for it to be shared."""
+        """Each connection's identity: the settings and scripts that two entries must have in common to share it."""
         self._inherited: dict[McpConnection, dict[str, Any]] = {}
         self._reference_counts: Counter[McpConnection] = Counter()
         self._source_digests: dict[str, dict[Path, bytes | None]] = {}
@@ -164,7 +164,7 @@ class _AgentServer:
     connection: McpConnection
     configs: Sequence[McpServerConfig]
     oauth: OAuthServer | None
-    """Set if users sign in to it. `connection` is then one user's, or the one without a token."""
+    """Set if users sign in to the server. `connection` is then one user's, or the one without a token."""
 
     @property
     def is_required(self) -> bool:
@@ -288,7 +288,7 @@ class McpToolset(AbstractToolset[Any]):
         return (await self.for_user(ctx)).instructions()
 
     async def get_tools(self, ctx: RunContext[Any], max_wait: float = math.inf) -> dict[str, ToolsetTool[Any]]:
-        """Without the tools of a server that has been connecting for over `max_wait` seconds."""
+        """The tools, without those of a server that has been connecting for over `max_wait` seconds."""
         own = await self.for_user(ctx)
         if down := own._down_servers():
             await asyncio.gather(*(server.connection.connect(max_wait=max_wait) for server in down))
@@ -380,7 +380,7 @@ class McpToolset(AbstractToolset[Any]):
         return McpToolset(servers, self._confirm, self._taken)
 
     def _down_servers(self, tools: Collection[str] | None = None) -> list[_AgentServer]:
-        """With `tools`, only their servers. An unknown tool may belong to any server that was never listed."""
+        """The servers that are down, or only those of `tools`. An unknown tool may belong to any unlisted server."""
         down = [server for server in self._servers if not server.connection.is_up]
         if tools is None:
             return down

@@ -83,7 +83,7 @@ class McpCalls:
             raise InputNeeded(InputRound({str(i): _as_json(page) for i, page in enumerate(pages)})) from None
 
     async def on_elicitation(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
-        """The request does not say which call it is for. It is cancelled unless that is certain."""
+        """Pass a server's question to its call. The request names no call, so it is cancelled if that is in doubt."""
         if len(self._running) != 1:
             return types.ElicitResult(action="cancel")
         [call] = self._running

@@ -33,7 +33,7 @@ Json = dict[str, Any]
 
 
 class UserDialog(Protocol):
-    """The user of one turn. `agents.dialog` implements this."""
+    """The user of one turn. `agents.tool_executor.TurnDialog` implements this."""
 
     @property
     def caller(self) -> Caller: ...

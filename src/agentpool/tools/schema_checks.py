@@ -1,4 +1,4 @@
-"""Checks a tool call's arguments against the tool's JSON Schema. Import it when needed, since jsonschema is slow to."""
+"""Checks a tool call's arguments against the tool's JSON Schema. jsonschema is slow to import, so import this late."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ def doctor(config: Config, db: Db = None, as_json: Json = False) -> None:
     It imports your code, sends each model one short request, and starts each MCP server. It neither creates nor
     migrates the database.
     """
-    from agentpool.doctor import diagnose
+    from agentpool.build.doctor import diagnose
     from agentpool.manifest import load_manifest
     from agentpool.pool import export_variables
 

@@ -23,8 +23,8 @@ from agentpool.messages import ChatMessage, File, ToolCall, as_json, as_text
 from agentpool.nodes.agent_folders import AgentFolder
 from agentpool.nodes.contexts import PythonAgentContext
 from agentpool.nodes.files import as_file
-from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import MessageNode, Turn
+from agentpool.nodes.transcript import SINCE_SUMMARY
 from agentpool.nodes.turn import Suspended
 from agentpool.threads import run_in_thread
 

@@ -31,9 +31,9 @@ from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, 
 from agentpool.models.failures import is_failed_finish
 from agentpool.models.message_conversion import NO_RESULT, provider_id
 from agentpool.nodes.agent_folders import AgentFolder
-from agentpool.nodes.history import SINCE_SUMMARY
 from agentpool.nodes.node import MessageNode, Turn
 from agentpool.nodes.plan import Edge, Plan, Step, unique_step_id
+from agentpool.nodes.transcript import SINCE_SUMMARY
 
 _TERMINALS = {"__start__": START, "__end__": END}
 

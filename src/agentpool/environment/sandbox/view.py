@@ -45,7 +45,7 @@ _SETTLED_NS = 2 * 10**9
 
 @dataclass(slots=True)
 class SandboxView:
-    """Nothing else is visible. A path's access is that of the longest path that contains it."""
+    """The only paths that a command sees. A file gets the access of the longest listed path that contains it."""
 
     toolchains: Mapping[Path, Path]
     """Read-only. Each path as programs refer to it, with its real path. The other fields have only real paths."""
@@ -54,7 +54,7 @@ class SandboxView:
     network: bool = False
     hidden: list[Path] = field(default_factory=list[Path])
     server_files: set[Path] = field(default_factory=set[Path])
-    """Those of the hidden paths that the server loads."""
+    """The hidden paths that the server loads."""
 
     @classmethod
     def of(cls, folder: SessionFolder, manifest: Manifest, config: SandboxConfig, search_path: str) -> SandboxView:
@@ -120,12 +120,12 @@ class _Listing:
     """The paths of a folder's entries, by kind."""
 
     refused: list[str]
-    """Those with a hidden name, and sockets, which lead outside. Or the folder itself, if it cannot be listed."""
+    """The entries with a hidden name, and sockets, which lead outside. For an unreadable folder, the folder itself."""
     folders: list[str]
     files: list[str]
     links: list[str]
     databases: list[str]
-    """Those of the files that have the size of one."""
+    """The files whose size could be that of a database."""
 
     @cached_property
     def paths(self) -> list[Path]:
