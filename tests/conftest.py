@@ -36,13 +36,19 @@ PROCESS_FIXTURES = {"start_daemon", "start_module_daemon", "postgres", "node", "
 """A test that uses one of these starts other processes, and so counts as slow."""
 
 
-class _FilesAndFolders(LoadFileScheduling):
-    """Gives a worker whole files, and whole folders where the files share a daemon or a browser that starts slowly."""
+class _WholeFolders(LoadFileScheduling):
+    """Gives a worker whole folders, whose files share daemons, browsers and the libraries that they import late."""
 
-    FOLDERS = ("tests/scenarios/", "tests/protocols/studio/")
+    LONGEST = ("scenarios", "protocols/studio", "adapters/acp", "store", "tools", "automation", "protocols/acp", "cli")
+    """These start first. The others follow by their number of tests."""
 
     def _split_scope(self, nodeid):
-        return next((folder for folder in self.FOLDERS if nodeid.startswith(folder)), super()._split_scope(nodeid))
+        return nodeid.partition("::")[0].rpartition("/")[0].removeprefix("tests/")
+
+    def _assign_work_unit(self, node):
+        if waiting := [folder for folder in self.LONGEST if folder in self.workqueue]:
+            self.workqueue.move_to_end(waiting[0], last=False)
+        super()._assign_work_unit(node)
 
 
 def pytest_xdist_setupnodes():
@@ -50,7 +56,9 @@ def pytest_xdist_setupnodes():
 
 
 def pytest_xdist_make_scheduler(config, log):
-    return None if config.option.soak else _FilesAndFolders(config, log)  # with --soak, one folder would take longest
+    """Single files are the unit with `--soak`, and when paths are given: one folder would then take longest."""
+    by_folder = config.args_source != pytest.Config.ArgsSource.ARGS and not config.option.soak
+    return _WholeFolders(config, log) if by_folder else None
 
 
 def pytest_addoption(parser):

@@ -139,7 +139,7 @@ class Debugging(Api):
         return [line for line in (self.folder / "calls.txt").read_text().splitlines() if marker in line]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def api(tmp_path_factory, upstream):
     config = write_manifest(tmp_path_factory.mktemp("debugger"), MANIFEST, {"own.py": CODE})
     with Daemon(config, "--protocol", "rest") as daemon, closing(Debugging(daemon)) as api:

@@ -12,7 +12,7 @@ from importlib.metadata import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.support.daemon import DEADLINE, child_env, free_port, wait_until
+from tests.support.daemon import DEADLINE, child_env, free_port, shell_env, wait_until
 from tests.test_docs import blocks, page_named
 
 STRICT = 'set -eo pipefail; curl() { command curl --silent --show-error --fail-with-body "$@" && echo; }'
@@ -39,7 +39,7 @@ def sh(commands, folder, daemon=None, *, typed="", **variables):
     done = subprocess.run(
         ["bash", "-c", _script(commands)],
         cwd=folder,
-        env=child_env(variables),
+        env=shell_env(variables),
         input=typed,
         capture_output=True,
         encoding="utf-8",

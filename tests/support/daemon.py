@@ -33,7 +33,7 @@ from pathlib import Path
 
 import anyio
 
-from tests.support.fork_server import ForkServer
+from tests.support.fork_server import ADDRESS, ForkServer
 
 AGENTPOOL = str(Path(sys.executable).with_name("agentpool"))
 DEADLINE = 90  # seconds: generous, because only a failing test waits that long
@@ -81,6 +81,14 @@ def child_env(extra=None):
 
 
 FORKS = ForkServer(AGENTPOOL, child_env())
+
+
+def shell_env(extra=None):
+    """`child_env` for a shell in which `agentpool` starts a fork. With `--soak` it is the installed program."""
+    env = child_env(extra)
+    if "AGENTPOOL_TEST_SOAK" in os.environ:
+        return env
+    return {**env, ADDRESS: FORKS.listen(), "PATH": f"{Path(__file__).with_name('forking')}{os.pathsep}{env['PATH']}"}
 
 
 def start_command(args, *, env=None, cwd=None, cold=False, **streams):

@@ -7,10 +7,15 @@ It speaks on stdio, or with a port on `http://127.0.0.1:N/mcp` (`/sse`). Its too
 working directory, which `shop.ledger(folder)` reads. `--awkward` adds `a.b`, `a_b` and a name of 90 letters, each of
 which returns its own name.
 """
+# ruff: noqa: E402
 
 import argparse
 import os
 from pathlib import Path
+
+import pydantic
+
+pydantic.BaseModel.model_config["defer_build"] = True  # a quicker start, since few of the SDK's models are used
 
 import anyio
 from mcp.server import MCPServer

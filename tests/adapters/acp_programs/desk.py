@@ -3,6 +3,7 @@
 It runs in a folder that holds `shop.py`, where it keeps its sessions and notes what it is told in `heard.jsonl`.
 Flags: `--load` or `--resume` to offer that, and `--port N` to serve a URL.
 """
+# ruff: noqa: E402
 
 import argparse
 import asyncio
@@ -13,6 +14,10 @@ import sys
 import time
 import uuid
 from pathlib import Path
+
+import pydantic
+
+pydantic.BaseModel.model_config["defer_build"] = True  # a quicker start, since few of the SDK's models are used
 
 import acp
 import httpx2
