@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from agentpool.agents.agent import Agent
@@ -15,7 +14,7 @@ from agentpool.errors import InvalidRequest, RunError
 from agentpool.json_limits import check_message_count
 from agentpool.manifest.prompts import CommandConfig
 from agentpool.manifest.settings import ServerConfig
-from agentpool.messages import ChatMessage, File, Message, Text
+from agentpool.messages import ChatMessage, File, Message, Part, Text, ToolResult, as_text
 from agentpool.nodes.node import AnyNode, HostContext, with_parts
 from agentpool.requests import Caller, RunRequest
 from agentpool.urls import UrlScreen, screen_files
@@ -88,8 +87,7 @@ async def with_screened_files(server: ServerConfig, request: RunRequest) -> RunR
     try:
         return replace(request, messages=await screen_files(messages, new, screen, server.max_body_size))
     except InvalidRequest:
-        earlier = (_without_links(m) if _is_unanswered(m, following) else m for m, following in pairwise(messages))
-        noted = (*earlier, messages[-1])
+        noted = _without_unanswered_links(messages)
         if noted == messages or not (request.resent or (request.referable and request.session is None)):
             raise
     return replace(request, messages=await screen_files(noted, new, screen, server.max_body_size))
@@ -114,15 +112,24 @@ def input_of(request: RunRequest, new: Sequence[Message]) -> ChatMessage[Any]:
     return ChatMessage(text if request.data is None else request.data, files=files)
 
 
-def _is_unanswered(message: Message, following: Message) -> bool:
-    """Some chat UIs keep an empty reply for a turn that failed."""
-    return message.role == "user" and (following.role == "user" or not following.parts)
+def _without_unanswered_links(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Replace the links in each user's message or tool's result that a user's message follows in place of a reply."""
+    noted: list[Message] = []
+    is_unanswered = False
+    for message in reversed(messages):
+        was_refused = is_unanswered and message.role != "assistant"
+        noted.append(replace(message, parts=tuple(map(_without_links, message.parts))) if was_refused else message)
+        if message.role != "tool":  # some chat UIs keep an empty reply for a turn that failed
+            is_unanswered = message.role == "user" or not message.parts
+    return tuple(reversed(noted))
 
 
-def _without_links(message: Message) -> Message:
+def _without_links(part: Part) -> Part:
     reason = "a link in this message could not be used"
-    parts = (Text(file_note(part, reason)) if isinstance(part, File) and part.url else part for part in message.parts)
-    return replace(message, parts=tuple(parts))
+    if isinstance(part, ToolResult) and (notes := [file_note(file, reason) for file in part.files if file.url]):
+        content = "\n\n".join(filter(None, [as_text(part.content), *notes]))
+        return replace(part, content=content, files=tuple(file for file in part.files if not file.url))
+    return Text(file_note(part, reason)) if isinstance(part, File) and part.url else part
 
 
 def _manifest_commands(host: HostContext, caller: Caller) -> dict[str, CommandConfig]:

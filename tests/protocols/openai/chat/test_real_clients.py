@@ -236,14 +236,16 @@ def test_a_resent_attachment_that_was_refused_fails_no_later_turn(client, upstre
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
-def test_a_resent_tool_result_that_was_refused_fails_no_later_turn(client, upstream, api):
+@pytest.mark.parametrize("url", ["cat.png", "{upstream}/cat.png"], ids=["no URL", "a private link"])
+def test_a_resent_tool_result_that_was_refused_fails_no_later_turn(client, upstream, api, url):
+    url = url.format(upstream=upstream.url)
     called = {"name": "look", "arguments": "{}"}
     if api == "chat":
         call = {"role": "assistant", "tool_calls": [{"id": "c1", "type": "function", "function": called}]}
-        result = {"role": "tool", "tool_call_id": "c1", "content": [{"type": "image_url", "image_url": "cat.png"}]}
+        result = {"role": "tool", "tool_call_id": "c1", "content": [{"type": "image_url", "image_url": url}]}
     else:
         call = {"type": "function_call", "call_id": "c1", **called}
-        output = [{"type": "input_image", "image_url": "cat.png"}]
+        output = [{"type": "input_image", "image_url": url}]
         result = {"type": "function_call_output", "call_id": "c1", "output": output}
 
     def send(*messages):
@@ -254,7 +256,7 @@ def test_a_resent_tool_result_that_was_refused_fails_no_later_turn(client, upstr
     with pytest.raises(openai.BadRequestError):
         send(user("Look"), call, result)
     send(user("Look"), call, result, user(prompt := unique()))
-    assert "could not be read" in str(upstream.requests_for(prompt)[0].messages)
+    assert "could not be" in str(upstream.requests_for(prompt)[0].messages)
 
 
 def test_a_request_for_suggestions_over_agui_gets_only_the_tool_that_takes_them(daemon, upstream):
