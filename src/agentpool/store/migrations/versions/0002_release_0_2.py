@@ -1,7 +1,9 @@
 """From release 0.1.0 to release 0.2.0. From this revision on, a batch of events may hold a `DeltaSeries`."""
 
 import json
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from itertools import accumulate, groupby
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,6 +20,8 @@ _TOKENS = ("input_tokens", "output_tokens", "cached_tokens")
 _COUNTS = ("requests", *_TOKENS, "cost", "unpriced_requests", "estimated_requests")
 _NAMES = ("user", "key", "agent", "model")
 _DAY = 86_400_000_000
+_PAGE_SIZE = 4_000_000
+_ADDRESS_COLUMNS = ("workspace", "node", "source", "name", "session_id", "subscription", "version")
 
 
 def upgrade() -> None:
@@ -248,8 +252,7 @@ def _create_ledger_tables() -> None:
 
 def _split_firing_keys() -> None:
     _add_text_columns("firings", "workspace", "node")
-    for (key,) in _rows("SELECT DISTINCT post FROM firings"):
-        _update("firings", {"post": key}, **_split_node(key)[1])
+    _rewrite("firings", "number", "post", lambda post: _split_node(post)[1])
     with op.batch_alter_table("firings") as table:
         table.drop_column("post")
         table.alter_column("workspace", nullable=False)
@@ -257,14 +260,17 @@ def _split_firing_keys() -> None:
 
 
 def _split_outbox_addresses() -> None:
-    _add_text_columns("outbox", "workspace", "node", "source", "name", "session_id", "subscription", "version")
-    for number, kind, address in _rows("SELECT number, kind, address FROM outbox"):
+    def split(kind_and_address: str) -> dict[str, Any]:
+        kind, address = kind_and_address.split(" ", 1)
         if kind == "notice":
             rest, columns = _split_node(address)
             columns["source"], columns["name"] = rest.split(" ", 1)
         else:
             columns = dict(zip(("session_id", "version", "subscription"), address.split(" ", 2), strict=True))
-        _update("outbox", {"number": number}, **columns)
+        return dict.fromkeys(_ADDRESS_COLUMNS) | columns
+
+    _add_text_columns("outbox", *_ADDRESS_COLUMNS)
+    _rewrite("outbox", "number", "kind || ' ' || address", split)
     op.drop_index("outbox_pending", "outbox")
     with op.batch_alter_table("outbox") as table:
         table.drop_column("address")
@@ -326,13 +332,16 @@ def _alter_interrupts() -> None:
 def _add_wait_ids_to_events() -> None:
     """Events hold copies of interrupts, which a client reads when it resumes a stream."""
     wait_ids = {row.id: row.wait_id for row in _rows("SELECT id, wait_id FROM interrupts")}
-    holding_interrupts = "run_id IN (SELECT run_id FROM interrupts) AND batch LIKE '%asking_session_id%'"
-    for run_id, position, batch in _rows(f"SELECT run_id, position, batch FROM events WHERE {holding_interrupts}"):
+
+    def add_ids(batch: str) -> dict[str, Any]:
         events = json.loads(batch)
         for event in events:
             for interrupt in [event["interrupt"]] if "interrupt" in event else event.get("interrupts", ()):
                 interrupt["wait_id"] = wait_ids.get(interrupt["id"], interrupt["id"])
-        _update("events", {"run_id": run_id, "position": position}, batch=json.dumps(events))
+        return {"batch": json.dumps(events)}
+
+    holding_interrupts = "run_id IN (SELECT run_id FROM interrupts) AND batch LIKE '%asking_session_id%'"
+    _rewrite("events", "run_id, position", "batch", add_ids, holding_interrupts)
 
 
 def _add_wait_ids_to_responses() -> None:
@@ -341,14 +350,16 @@ def _add_wait_ids_to_responses() -> None:
         (run_id, datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=created_at)): wait_id
         for run_id, created_at, wait_id in _rows("SELECT run_id, created_at, wait_id FROM interrupts")
     }
-    # A note may hold attachments, so they are read one at a time.
-    for (number,) in _rows("SELECT number FROM notes WHERE kind = 'responses.response'"):
-        note = json.loads(_rows(f"SELECT value FROM notes WHERE number = {number}")[0].value)
+
+    def add_start(value: str) -> dict[str, Any]:
+        note = json.loads(value)
         run_id, since = note.pop("run_id"), note.pop("since", None)
         wait_id = since and wait_ids.get((run_id, datetime.fromisoformat(since)))
         start = {"run_id": run_id, "position": note.pop("after", 0), "wait_id": wait_id}
         start |= {"unanswered": note.pop("unanswered", []), "usage": note.pop("reported", {})}
-        _update("notes", {"number": number}, value=json.dumps({**note, "start": start}))
+        return {"value": json.dumps({**note, "start": start})}
+
+    _rewrite("notes", "number", "value", add_start, "kind = 'responses.response'")
 
 
 def _alter_sessions() -> None:
@@ -505,6 +516,16 @@ def _rows(query: str) -> list[sa.Row[*tuple[Any, ...]]]:
     return list(op.get_bind().execute(sa.text(query)))
 
 
-def _update(name: str, where: dict[str, Any], /, **values: str) -> None:
-    table = sa.table(name, *map(sa.column, {**where, **values}))
-    op.execute(table.update().where(*(table.c[column] == value for column, value in where.items())).values(values))
+def _rewrite(table: str, key: str, source: str, convert: Callable[[str], dict[str, Any]], where: str = "TRUE") -> None:
+    """Give each row the values that `convert` makes of its `source`. Rows may be large, so pages are cut by size."""
+    names = key.split(", ")
+    sizes = _rows(f"SELECT {key}, length({source}) FROM {table} WHERE {where} ORDER BY {key}")
+    totals = accumulate(row[-1] for row in sizes)
+    for _, group in groupby(sizes, lambda _: next(totals) // _PAGE_SIZE):
+        page = [tuple(row[:-1]) for row in group]
+        in_page = sa.tuple_(*map(sa.column, names)).between(sa.tuple_(*page[0]), sa.tuple_(*page[-1]))
+        query = sa.select(sa.text(f"{key}, {source} FROM {table}")).where(sa.text(where), in_page)
+        rows = [dict(zip(names, row, strict=False)) | convert(row[-1]) for row in op.get_bind().execute(query)]
+        changes = ", ".join(f"{name} = :{name}" for name in rows[0] if name not in names)
+        same_key = " AND ".join(f"{name} = :{name}" for name in names)
+        op.get_bind().execute(sa.text(f"UPDATE {table} SET {changes} WHERE {same_key}"), rows)
