@@ -21,12 +21,12 @@ from agentpool.agents.agent import Agent
 from agentpool.agents.builtins import shell
 from agentpool.agents.builtins.toolsets import skill_source
 from agentpool.agents.knowledge_service import KnowledgeService
-from agentpool.automation import budget_notices, drafts
-from agentpool.automation.approval_notices import ApprovalNotifier
+from agentpool.automation import drafts, notices
 from agentpool.automation.channels import ChannelService
 from agentpool.automation.definitions import allowed_models
 from agentpool.automation.drafts import Draft
 from agentpool.automation.firings import Fired
+from agentpool.automation.notices import ApprovalNotifier
 from agentpool.automation.outbox import Outbox, WebhookRequest
 from agentpool.automation.stored_agents import SavedAgent, StoredAgentService
 from agentpool.automation.triggers import Execution, Statistics, TriggerService, TriggerState
@@ -156,7 +156,7 @@ class PoolService:
         self.triggers = TriggerService(database, runs, host, self.outbox)
         self.stored_agents = StoredAgentService(database, host)
         self.usage = UsageReports(database, lambda: host().manifest)
-        self.outbox.register(BudgetAddress, partial(budget_notices.build_request, host))
+        self.outbox.register(BudgetAddress, partial(notices.budget_request, host))
         host().reservations.on_notice = self.outbox.wake
         self.knowledge = KnowledgeService(host)
         self.memories = MemoryService(database)

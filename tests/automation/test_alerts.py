@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from agentpool import AgentPool
-from agentpool.automation.alerts import format_request
+from agentpool.automation.notices import format_request
 from agentpool.errors import Forbidden
 from agentpool.manifest.stored_agents import AgentDefinition
 from agentpool.manifest.triggers import ChannelConfig

@@ -1,1 +1,1 @@
-"""Unattended work: triggers, alerts, the outbox for webhooks, and the agents that users store."""
+"""Unattended work: triggers, alerts, notices to webhooks, the tasks of chat apps, and the agents that users store."""

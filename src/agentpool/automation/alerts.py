@@ -1,20 +1,18 @@
-"""Alerts on triggered runs, and the notices that report alerts and waiting approvals to webhooks."""
+"""Checks the alerts of triggered runs, and makes the notices that report an alert or a waiting run."""
 
 from __future__ import annotations
 
 import math
 import operator
-import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import httpx2
 from sqlalchemy import Connection
 
+from agentpool.automation.notices import MAX_QUOTE_LENGTH, format_request
 from agentpool.automation.outbox import WebhookRequest
 from agentpool.automation.targets import TargetKey, TriggerTarget, all_targets
 from agentpool.errors import NotFound
@@ -31,15 +29,8 @@ from agentpool.store.shared_timestamps import TimestampKey
 from agentpool.urls import UrlScreen
 
 RETRY_FOR = timedelta(days=1)
-MAX_QUOTE_LENGTH = 4000
 
-DISCORD_LENGTH = 2000
-DISCORD_INTERVAL = 2
-"""Discord publishes no rate, but users report 30 messages a minute for a channel. Its headers can slow this further."""
-SLACK_LENGTH = 4000
-SLACK_INTERVAL = 1
 
-_DISCORD_SUPPRESS_EMBEDS = 4
 _ROUTING = "routing"
 """The key in a stored notice that helps to find its webhook after the manifest is edited. It is not sent."""
 
@@ -103,30 +94,6 @@ async def build_request(hosts: HostLookup, address: NoticeAddress, message: Outb
     if isinstance(channel, AlertConfig) and channel.cooldown:
         return replace(request, on_sent=partial(_start_cooldown, address, message, timedelta(seconds=channel.cooldown)))
     return request
-
-
-def format_request(channel: ChannelConfig, notice: dict[str, Any], screen: UrlScreen) -> WebhookRequest:
-    """A JSON webhook gets the whole notice. A chat service gets its `text`, with no markup and no mentions.
-
-    A notice's `url` follows the text. It must come from the manifest, since it is not escaped.
-    """
-    link = f"\n{notice['url']}" if "url" in notice else ""
-    match channel.format:
-        case "discord":
-            content = _escape_and_truncate(notice["text"], DISCORD_LENGTH - len(link), _escape_discord) + link
-            body = {"content": content, "allowed_mentions": {"parse": list[str]()}, "flags": _DISCORD_SUPPRESS_EMBEDS}
-            # Without `wait`, Discord reports success for a message that it has not saved.
-            url = httpx2.URL(channel.webhook).copy_set_param("wait", "true")
-            return WebhookRequest(str(url), body, screen, min_interval=DISCORD_INTERVAL)
-        case "slack":
-            plain = {"mrkdwn": False, "link_names": False, "unfurl_links": False, "unfurl_media": False}
-            body = {
-                "text": _escape_and_truncate(notice["text"], SLACK_LENGTH - len(link), _escape_slack) + link,
-                **plain,
-            }
-            return WebhookRequest(channel.webhook, body, screen, min_interval=SLACK_INTERVAL)
-        case "json":
-            return WebhookRequest(channel.webhook, notice, screen)
 
 
 def _check(alert: AlertConfig, outcome: Run | str) -> AlertCheck:
@@ -217,22 +184,3 @@ def _start_cooldown(address: NoticeAddress, sent: OutboxMessage, cooldown: timed
     for pending in outbox.pending_to(connection, address):
         if pending.body["state"] == state and pending.expires_at - sent.expires_at < cooldown:
             outbox.remove(connection, pending.id)
-
-
-def _escape_discord(character: str) -> str:
-    return re.sub(r"[\\*_~|`>#\[\]<@]", r"\\\g<0>", character)
-
-
-def _escape_slack(character: str) -> str:
-    return {"&": "&amp;", "<": "&lt;", ">": "&gt;"}.get(character, character)
-
-
-def _escape_and_truncate(text: str, length: int, escape: Callable[[str], str]) -> str:
-    """No escape sequence is cut in half. Length is counted in UTF-16 units, the strictest reading of the limits."""
-    pieces: list[str] = []
-    remaining = length - 1
-    for piece in map(escape, text):
-        if (remaining := remaining - len(piece.encode("utf-16-le")) // 2) < 0:
-            return "".join(pieces) + "…"
-        pieces.append(piece)
-    return "".join(pieces)

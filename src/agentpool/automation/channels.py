@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import Connection
 
-from agentpool.automation.polling import poll_forever
+from agentpool.automation.polling import poll_forever, wake_on_interrupts
 from agentpool.errors import AgentPoolError, NotFound, Unavailable
 from agentpool.interrupts import Interrupt
 from agentpool.messages import now
@@ -81,7 +81,7 @@ class ChannelService:
                 await self._database.write(channel_tasks.prune, now() - KEEP_ENDED)
             return POLL_INTERVAL
 
-        waking = asyncio.create_task(self._wake_on_interrupts())
+        waking = asyncio.create_task(wake_on_interrupts(self._runner.bus, self._wakeup.set))
         try:
             await poll_forever(f"read the tasks of {channel}", poll, self._wakeup)
         finally:
@@ -139,12 +139,6 @@ class ChannelService:
                 await self._database.write(channel_tasks.wait_for, task, awaited.id)
             else:
                 await self._database.write(channel_tasks.update, task, status="done", state=None, user=None)
-
-    async def _wake_on_interrupts(self) -> None:
-        with suppress(Unavailable):
-            async with aclosing(self._runner.bus.follow_interrupt_changes()) as changes:
-                async for _ in changes:
-                    self._wakeup.set()
 
 
 def _session_of(connection: Connection, workspace: str, thread: str) -> Session | None:

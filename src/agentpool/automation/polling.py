@@ -1,12 +1,13 @@
-"""The loop that background work runs in for as long as a daemon serves."""
+"""The loops that background work runs in for as long as a daemon serves."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
+from agentpool.bus import EventBus
 from agentpool.errors import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -33,3 +34,11 @@ async def poll_forever(task: str, poll: Callable[[], Awaitable[float]], wakeup: 
         with suppress(TimeoutError):
             async with asyncio.timeout(delay):
                 await wakeup.wait()
+
+
+async def wake_on_interrupts(bus: EventBus, wake: Callable[[], None]) -> None:
+    """Call `wake` whenever an interrupt opens or closes, until the pool stops."""
+    with suppress(Unavailable):
+        async with aclosing(bus.follow_interrupt_changes()) as changes:
+            async for _ in changes:
+                wake()

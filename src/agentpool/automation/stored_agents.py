@@ -159,7 +159,7 @@ class StoredAgentService:
 
         def retire(connection: Connection, deleted: TimestampKey) -> None:
             if shared_timestamps.get(connection, deleted):  # or else another process was first
-                _start_afresh(connection, TargetKey(deleted.workspace, deleted.node))
+                _clear_name(connection, TargetKey(deleted.workspace, deleted.node))
 
         for deleted in await self._database.read(shared_timestamps.keys, "deleted"):
             if deleted.node in host.registry:
@@ -201,7 +201,7 @@ class StoredAgentService:
             elif stored_agents.count(connection, owner.workspace) >= limit:
                 raise Conflict(f"The workspace has its {limit} stored agents. Delete one first.")
             else:  # a deleted agent, or a node that the manifest once had, may have had this name
-                _start_afresh(connection, key)
+                _clear_name(connection, key)
             shared_timestamps.lock_node(connection, *key)
             stored_agents.put(connection, record)
             action, details = "agent.updated" if old else "agent.created", {"status": definition.status}
@@ -253,7 +253,8 @@ def delete_agent(connection: Connection, caller: Caller, agent: StoredAgent, *, 
     audit.record(connection, "agent.deleted", caller, agent.name, user=agent.owner.user)
 
 
-def _start_afresh(connection: Connection, key: TargetKey) -> None:
+def _clear_name(connection: Connection, key: TargetKey) -> None:
+    """Leave the next agent of this name none of the last one's triggers, runs, sessions or grants."""
     clear_target(connection, key)
     _fail_idle_runs(connection, *key)
     stored_agents.retire_name(connection, *key)

@@ -12,7 +12,6 @@ from pydantic import Field, PrivateAttr
 
 from agentpool.errors import ManifestProblem
 from agentpool.manifest.approvals import ApprovalsConfig
-from agentpool.manifest.channels import ChatChannelsConfig
 from agentpool.manifest.document import DocumentItem, Loc, SourcePosition
 from agentpool.manifest.knowledge import KnowledgeBaseConfig, KnowledgeBaseName
 from agentpool.manifest.models import ModelConfig, ResilienceConfig
@@ -28,6 +27,7 @@ from agentpool.manifest.nodes import (
 from agentpool.manifest.prompts import PROMPTS_FILE, CommandConfig, PromptLibraryConfig
 from agentpool.manifest.responses import ResponseConfig
 from agentpool.manifest.settings import (
+    ChatChannelsConfig,
     DelegationConfig,
     LimitsConfig,
     ServerConfig,

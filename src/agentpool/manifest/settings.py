@@ -1,4 +1,4 @@
-"""Config models for pool-wide settings: authentication, limits, storage, tracing and the server."""
+"""Config models for pool-wide settings: authentication, limits, storage, tracing, the server and chat apps."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from agentpool.manifest.values import (
     Text,
     Timeout,
     Url,
+    must_match,
     validated_by,
 )
 from agentpool.requests import END_USER_PREFIX, Caller
@@ -33,31 +34,28 @@ Algorithm = Literal[
 ]
 
 
-def _check_key(text: str) -> None:
-    if not re.fullmatch(r"[!-~]+", text):
-        raise ValueError("must be ASCII letters, digits and punctuation, without spaces, and not empty")
-
-
-def _check_origin(text: str) -> None:
-    if not re.fullmatch(r"[a-zA-Z][\w+.-]*://[^/?#*@\s]+/?", text):
-        raise ValueError("must be one origin, without a path or a wildcard, such as https://app.example.com")
-
-
 def _check_user(name: str) -> None:
     if name.startswith(END_USER_PREFIX):
         raise ValueError(f"may not start with '{END_USER_PREFIX}', which marks the end users that a key names")
 
 
-WebOrigin = Annotated[str, validated_by(_check_origin)]
+Secret = Annotated[
+    str, must_match(r"[!-~]+", "must be ASCII letters, digits and punctuation, without spaces, and not empty")
+]
+WebOrigin = Annotated[
+    str,
+    must_match(
+        r"[a-zA-Z][\w+.-]*://[^/?#*@\s]+/?",
+        "must be one origin, without a path or a wildcard, such as https://app.example.com",
+    ),
+]
 UserName = Annotated[Text, validated_by(_check_user)]
 
 
 class ApiKeyConfig(Config):
     """An API key and the user that it identifies."""
 
-    key: Annotated[str, validated_by(_check_key)] = Field(
-        repr=False, description="The secret. Make it long and random."
-    )
+    key: Secret = Field(repr=False, description="The secret. Make it long and random.")
     user: UserName = Field(description="The user's name.")
     workspace: Text = Field(default="default", description="The user's workspace.")
     roles: tuple[Text, ...] = Field(default=(), description="admin, or a tool's approver_role.")
@@ -153,17 +151,18 @@ class AuthConfig(Config):
         return callers
 
 
-def _check_rate(text: str) -> None:
-    if not re.fullmatch(r"[1-9]\d{0,8} ?(/|per) ?([1-9]\d{0,3} ?)?(second|minute|hour|day)s?", text):
-        raise ValueError("must be a rate such as 60/minute, 1000/day or 5/10 seconds")
-
-
 def _check_counter_store(url: str) -> None:
     if url != "memory" and not url.startswith(("redis://", "rediss://")):
         raise ValueError("must be memory or a Redis URL, such as redis://localhost:6379")
 
 
-Rate = Annotated[str, validated_by(_check_rate)]
+Rate = Annotated[
+    str,
+    must_match(
+        r"[1-9]\d{0,8} ?(/|per) ?([1-9]\d{0,3} ?)?(second|minute|hour|day)s?",
+        "must be a rate such as 60/minute, 1000/day or 5/10 seconds",
+    ),
+]
 
 
 class RateLimitsConfig(Config):
@@ -290,3 +289,53 @@ class ServerConfig(Config):
         auth = running.auth if self.auth in (None, running.auth) else self.auth
         rates = self.rate_limits.model_copy(update={"storage": running.rate_limits.storage})
         return running.model_copy(update={"auth": auth, "rate_limits": rates})
+
+
+SlackToken = Annotated[str, must_match(r"[!-~]+", "must be the token as Slack shows it, without spaces")]
+SlackId = Annotated[
+    str,
+    must_match(
+        r"[A-Z][\w-]*",
+        "'{}' is not a Slack id, such as C0123 or U0456; copy it from the details or the profile",
+        re.ASCII,
+    ),
+]
+
+
+class SlackUserConfig(Config):
+    """Who a member of Slack is in this pool."""
+
+    user: UserName | None = Field(default=None, description="The user's name. Default: slack:ID.")
+    roles: tuple[Text, ...] = Field(default=(), description="admin, or a role that an approval needs.")
+
+
+class SlackConfig(Config):
+    """A Slack app that answers mentions and direct messages."""
+
+    agent: NodeRef = Field(description="The node that answers.")
+    agents: tuple[NodeRef, ...] = Field(default=(), description="Further nodes that a message may name.")
+    bot_token: SlackToken = Field(repr=False, description="The app's bot token, which starts with xoxb-.")
+    signing_secret: Text | None = Field(default=None, repr=False, description="Receive events over HTTP.")
+    app_token: SlackToken | None = Field(
+        default=None, repr=False, description="Receive events in Socket Mode. It starts with xapp-."
+    )
+    api_url: Url = Field(default="https://slack.com/api/", description="Where Slack's Web API is.")
+    approvals_channel: SlackId | None = Field(
+        default=None, description="The id of the channel where the workspace's approvals are posted."
+    )
+    workspace: Text = Field(default="default", description="The pool's workspace that Slack's members belong to.")
+    users: dict[SlackId, SlackUserConfig] = Field(
+        default={}, description="Members by their Slack id. Anyone else is slack:ID, with no role."
+    )
+
+    @model_validator(mode="after")
+    def _check_transport(self) -> Self:
+        if not (self.signing_secret or self.app_token):
+            raise ValueError("give `signing_secret` for the Events API, or `app_token` for Socket Mode")
+        return self
+
+
+class ChatChannelsConfig(Config):
+    """The chat apps that the daemon serves."""
+
+    slack: SlackConfig | None = Field(default=None, description="A Slack app.")

@@ -21,7 +21,7 @@ from agentpool.store import locks, sessions
 from agentpool.store.database import Database
 from agentpool.store.schema import notes
 from agentpool.store.schema import sessions as session_rows
-from agentpool.store.statements import PreparedStatement
+from agentpool.store.statements import PreparedStatement, filters_on
 
 if TYPE_CHECKING:
     from agentpool.store.encryption import Cipher
@@ -61,13 +61,9 @@ class SessionNotes:
         self, caller: Caller | None, kind: str, *, key: str | None = None, session_id: str | None = None
     ) -> list[SessionNote]:
         """The notes that a caller may see, oldest first. With no caller, those of all users."""
-        conditions = [notes.c.kind == kind]
+        conditions = filters_on(notes, kind=kind, key=key, session_id=session_id)
         if caller is not None:
             conditions.append(sessions.visible_to(caller))
-        if key is not None:
-            conditions.append(notes.c.key == key)
-        if session_id is not None:
-            conditions.append(notes.c.session_id == session_id)
         return await self._database.read(_find, conditions)
 
 

@@ -20,7 +20,7 @@ from starlette.routing import Route
 from agentpool.cancellation import in_background
 from agentpool.errors import InvalidRequest, NotFound, Unavailable
 from agentpool.interrupts import Interrupt
-from agentpool.manifest.channels import SlackConfig
+from agentpool.manifest.settings import SlackConfig
 from agentpool.response_limits import limit_response
 from agentpool.service import ChannelTask, PoolService, is_signed_by_slack
 from agentpool_server.protocols.slack import inbound, outbound, tasks

@@ -10,7 +10,7 @@ from typing import Any, cast
 import httpx2
 
 from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
-from agentpool.manifest.channels import SlackConfig
+from agentpool.manifest.settings import SlackConfig
 from agentpool.network import connection_problem
 from agentpool.service import ChannelService
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from agentpool.errors import AgentPoolError, InvalidRequest, Unavailable
 from agentpool.interrupts import Answer, Interrupt
-from agentpool.manifest.channels import SlackConfig
+from agentpool.manifest.settings import SlackConfig
 from agentpool.messages import File, Message
 from agentpool.records import Run, Session
 from agentpool.requests import Caller, RunRequest

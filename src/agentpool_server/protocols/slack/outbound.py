@@ -20,7 +20,7 @@ from agentpool.events import (
     TextDelta,
 )
 from agentpool.interrupts import Interrupt
-from agentpool.manifest.channels import SlackConfig
+from agentpool.manifest.settings import SlackConfig
 from agentpool.messages import File
 from agentpool.records import Cursor, Run
 from agentpool.service import ChannelTask, PoolService

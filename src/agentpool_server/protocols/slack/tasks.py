@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Discriminator, TypeAdapter
 
 from agentpool.ids import stable_id
-from agentpool.manifest.channels import SlackConfig, SlackUserConfig
+from agentpool.manifest.settings import SlackConfig, SlackUserConfig
 from agentpool.messages import as_json
 from agentpool.requests import Caller
 from agentpool.service import ChannelTask
