@@ -34,7 +34,7 @@ sys.path.append(str(HERE.parent))
 
 from agentpool.store import migrations
 from agentpool.store.location import database_at
-from agentpool.store.search_index import catch_up
+from agentpool.store.search import index_backlog
 from tests.support.postgres import Postgres
 
 LIMIT_MS = 100
@@ -156,7 +156,7 @@ async def upgrade(url: str) -> tuple[float, float]:
     began = time.perf_counter()
     async with database_at(url, Path()) as database:
         migrated = time.perf_counter()
-        await catch_up(database, seconds=math.inf)
+        await index_backlog(database, seconds=math.inf)
         return migrated - began, time.perf_counter() - migrated
 
 

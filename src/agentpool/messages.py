@@ -81,6 +81,15 @@ def as_list(value: object) -> list[Any]:
     return cast("list[Any]", value) if isinstance(value, list) else []
 
 
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """JSON data with each string value changed."""
+    if isinstance(value, dict):
+        return {key: map_strings(item, change) for key, item in cast("dict[str, Any]", value).items()}
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in cast("list[Any]", value)]
+    return change(value) if isinstance(value, str) else value
+
+
 def parse_if_json(value: Any) -> Any:
     """Decode text that is JSON, and return anything else unchanged."""
     try:

@@ -7,7 +7,7 @@ from agentpool import AgentPool
 from agentpool.errors import Unavailable
 from agentpool.messages import Message
 from agentpool.requests import Caller
-from agentpool.store import runs, search, search_index, sessions
+from agentpool.store import runs, search, sessions
 from tests.support.daemon import async_wait_until
 from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call, Say, script
@@ -32,8 +32,8 @@ class Searcher:
 
         found = await find_all()
         with self._monkeypatch.context() as patch:
-            patch.setattr(search_index, "BACKLOG", 0)
-            patch.setattr(search_index, "SETTLED_AFTER", timedelta(0))
+            patch.setattr(search, "BACKLOG", 0)
+            patch.setattr(search, "SETTLED_AFTER", timedelta(0))
             assert await find_all() == found
             patch.setattr(search, "MAX_ENTRIES", 0)
             assert await find_all() == found
@@ -132,8 +132,8 @@ async def test_a_search_leaves_out_undone_turns_until_they_are_restored(searcher
 
 
 async def test_a_running_pool_indexes_by_itself(store, monkeypatch):
-    monkeypatch.setattr(search_index, "INTERVAL", 0.01)
-    monkeypatch.setattr(search_index, "ROWS_PER_BATCH", 2)
+    monkeypatch.setattr(search, "INDEX_INTERVAL", 0.01)
+    monkeypatch.setattr(search, "ROWS_PER_BATCH", 2)
     async with AgentPool(db=store.url) as pool:
         await Searcher(pool, monkeypatch).add("s", *"abcde")
         await async_wait_until(lambda: store.sql("SELECT count(message_number) FROM search_entries") == [(5,)])
@@ -153,8 +153,8 @@ async def test_ids_lead_back_to_their_run_and_workspace(pool):
 
 
 async def test_a_search_does_not_wait_for_a_long_backlog(store, monkeypatch):
-    for name, value in {"INTERVAL": 3600, "SEARCH_WAIT": 0, "BACKLOG": 0, "ROWS_PER_BATCH": 2}.items():
-        monkeypatch.setattr(search_index, name, value)
+    for name, value in {"INDEX_INTERVAL": 3600, "SEARCH_WAIT": 0, "BACKLOG": 0, "ROWS_PER_BATCH": 2}.items():
+        monkeypatch.setattr(search, name, value)
     monkeypatch.setattr(search, "MAX_UNINDEXED", 3)
     async with AgentPool({"agents": {"desk": {"model": "scripted"}}}, db=store.url) as pool:
         searcher, ann = Searcher(pool, monkeypatch), Caller("ann")

@@ -65,7 +65,10 @@ class FinishedSignIn:
 
 
 class ConnectedAccountService:
-    """Only its owner can list or use an account. An admin can remove it only by erasing the owner."""
+    """Connects, lists and disconnects users' accounts at MCP servers.
+
+    Only its owner can list or use an account. An admin can remove it only by erasing the owner.
+    """
 
     def __init__(self, database: Database, runner: Runner, host: HostLookup) -> None:
         self._database = database

@@ -44,7 +44,7 @@ The catalogue, one tool on each line:
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """Nothing is saved. `agent` can be sent to be stored; `missing` names what it needs before it can be active."""
+    """A proposed agent, not yet saved. `missing` names the fields that `agent` needs before it can be active."""
 
     agent: AgentDefinition
     schedule_label: str | None

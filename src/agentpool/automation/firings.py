@@ -63,7 +63,7 @@ PAUSED = "The agent's triggers were paused."
 
 @dataclass(frozen=True, slots=True)
 class Fired:
-    """`run_id` is null unless the run has `started`."""
+    """The result of firing a trigger. `run_id` is null unless the run has `started`."""
 
     status: Literal["started", "queued", "skipped"]
     run_id: str | None = None

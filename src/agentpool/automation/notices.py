@@ -19,8 +19,7 @@ from agentpool.cancellation import in_background
 from agentpool.errors import NotFound
 from agentpool.interrupts import Interrupt
 from agentpool.manifest.triggers import ChannelConfig
-from agentpool.messages import as_json, as_text
-from agentpool.models.request_recorder import map_strings
+from agentpool.messages import as_json, as_text, map_strings
 from agentpool.nodes.node import HostLookup
 from agentpool.runs import approvals
 from agentpool.store import interrupts, shared_timestamps

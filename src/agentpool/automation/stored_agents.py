@@ -53,7 +53,10 @@ class SavedAgent:
 
 
 class StoredAgentService:
-    """Only an agent's creator and its workspace's admins have access. Others get `Forbidden` or `NotFound`."""
+    """Saves, changes and deletes stored agents.
+
+    Only an agent's creator and its workspace's admins have access. Others get `Forbidden` or `NotFound`.
+    """
 
     def __init__(self, database: Database, hosts: HostLookup) -> None:
         self._database = database

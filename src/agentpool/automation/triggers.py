@@ -37,7 +37,10 @@ HANDSHAKE = "It is a handshake of the sender, not an event."
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AlertResult(AlertCheck):
-    """`delivery` is that of its message, and `problem` says why the last try at sending it failed."""
+    """The check of one alert on one run.
+
+    `delivery` is the status of its message, and `problem` says why the last try at sending it failed.
+    """
 
     delivery: Literal["pending", "sent", "failed", "cooldown"] | None
     problem: str | None
@@ -47,7 +50,7 @@ class AlertResult(AlertCheck):
 class Execution:
     """A run. `duration` is in seconds, `cost` in US dollars, and `tools` counts the calls of each tool.
 
-    It is `manual` if a caller asked for it in place of its trigger.
+    It is `manual` if a caller fired its trigger by hand.
     """
 
     run_id: str
@@ -71,8 +74,9 @@ class Execution:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Statistics:
-    """`success_rate`, from 0 to 1, and `mean_duration`, in seconds, are those of the runs that completed or failed.
+    """Totals over a node's runs.
 
+    `success_rate`, from 0 to 1, and `mean_duration`, in seconds, are those of the runs that completed or failed.
     `mean_duration` leaves out the time for which a run waited for a person.
     """
 
@@ -89,8 +93,9 @@ class Statistics:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TriggerState:
-    """`label` is the schedule in plain words. `skipped_at` is when it last fired without starting a run.
+    """One of a node's triggers.
 
+    `label` is the schedule in plain words. `skipped_at` is when it last fired without starting a run.
     `stopped_because` is set while its owner lacks the credential for it.
     """
 

@@ -18,8 +18,7 @@ from sqlalchemy import Connection
 
 from agentpool.errors import Failure, NotFound, RunError
 from agentpool.graphs.step_inputs import render_input, with_changes
-from agentpool.messages import Message
-from agentpool.models.request_recorder import map_strings
+from agentpool.messages import Message, map_strings
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
 from agentpool.store import audit, files, runs, sessions, transcripts

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from agentpool.debugger.checkpoints import CheckpointHistory
 from agentpool.errors import Failure, NotFound
 from agentpool.messages import Message, Usage
-from agentpool.models.request_items import Item, ItemRole, ItemType, digest_of, split_digests, stored_items
+from agentpool.models.request_recorder import Item, ItemRole, ItemType, digest_of, split_digests, stored_items
 from agentpool.store import model_requests
 from agentpool.store.model_requests import RequestStatus, StoredRequest
 

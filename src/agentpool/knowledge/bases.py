@@ -44,6 +44,8 @@ STARTUP_WAIT = 10
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KnowledgeBaseState:
+    """How far a knowledge base has been indexed."""
+
     name: str
     description: str | None
     status: Literal["indexing", "ready"]

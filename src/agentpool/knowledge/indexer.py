@@ -43,6 +43,8 @@ _PAUSE_PER_SCAN = 50
 
 
 class KnowledgeIndexer:
+    """Scans one base's files, and indexes and embeds those that have changed."""
+
     def __init__(
         self,
         database: Database,

@@ -1,31 +1,46 @@
-"""`RequestRecorder`, which stores each attempt at a model request with its run's next batch."""
+"""`RequestRecorder`, which stores each attempt at a model request with its run's next batch.
+
+A request and a stored message are both split into *items*. Equal content gives an equal item from either, so the record
+of a request needs only the digest of each item that is in a transcript.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from base64 import urlsafe_b64encode
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Protocol, cast
+from hashlib import blake2b
+from typing import Any, Literal, Protocol, cast
 
 from pydantic_ai import messages as ai
 from pydantic_ai.exceptions import ModelServerError
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_core import to_json
 
 from agentpool.bus import RunLog
 from agentpool.decoding import well_formed
 from agentpool.errors import Failure, RunError
 from agentpool.ids import new_id
 from agentpool.manifest.variables import REDACTED, redact
-from agentpool.messages import Message, Part, Usage
+from agentpool.messages import Message, Part, Reasoning, Text, ToolCall, ToolResult, Usage, as_text, map_strings
 from agentpool.models.failures import check_finish_reason, describe_failure
-from agentpool.models.request_items import DIGEST_LENGTH, Item, digest_of, encoded, sent_items, stored_items
 from agentpool.store.model_requests import ALL_SESSIONS, RequestRows, StoredRequest
 
+DIGEST_LENGTH = 12
 BLOCK_LENGTH = 64 * DIGEST_LENGTH
 
 current_recorder: ContextVar[RequestRecorder | None] = ContextVar("current_recorder", default=None)
+
+ItemRole = Literal["system", "user", "assistant", "tool"]
+ItemType = Literal["text", "reasoning", "file", "tool_call", "tool_result", "other"]
+Item = tuple[ItemRole, ItemType, str, str]
+"""A role, a type, the name of a tool or file, and the content: JSON, unless it is text or reasoning."""
+
+
+_FILES = ai.BinaryContent | ai.FileUrl
 
 
 @dataclass(slots=True, kw_only=True)
@@ -134,6 +149,7 @@ class RequestRecorder:
         if attempt.has_unparsed_text:
             received = [*stored_items(Message("assistant", (part,)) for part in self._transcript.draft_parts)]
         instructions, tools = _instructions(attempt), _tools(parameters)
+        is_shared = instructions == self.shared_prompt
         request = StoredRequest(
             id=new_id("req"),
             session_id=self._transcript.session_id,
@@ -149,9 +165,9 @@ class RequestRecorder:
             ended_at=attempt.ended_at,
             prompt_version=self.prompt_version,
             settings=json.loads(self._without_secrets(encoded(_settings(attempt)))) if attempt.settings else {},
-            instructions=self._keep(instructions, shared=instructions == self.shared_prompt) if instructions else None,
-            tools=self._keep(tools, shared=self.shares_tools) if tools else None,
-            input_blocks=tuple(map(self._keep, blocks)),
+            instructions=self._store_content(instructions, shared=is_shared) if instructions else None,
+            tools=self._store_content(tools, shared=self.shares_tools) if tools else None,
+            input_blocks=tuple(map(self._store_content, blocks)),
             input=sent[in_blocks:],
             # An approver's edit changes a stored call, so the model's own is kept here.
             output=self._digests(received, {item for item in received if item in known and item[1] != "tool_call"}),
@@ -170,10 +186,11 @@ class RequestRecorder:
             if item not in known and not is_withheld:
                 role, kind, name, content = item
                 is_json = kind not in ("text", "reasoning")
-                self._keep([role, kind, name, self._without_secrets(content) if is_json else content], digest=digest)
+                content = self._without_secrets(content) if is_json else content
+                self._store_content([role, kind, name, content], digest=digest)
         return "".join(digests)
 
-    def _keep(self, value: Any, *, shared: bool = False, digest: str | None = None) -> str:
+    def _store_content(self, value: Any, *, shared: bool = False, digest: str | None = None) -> str:
         """Store a value unless that has been done, and return its digest."""
         body = encoded(value)
         key = ALL_SESSIONS if shared else self._log.run.session_id, digest or digest_of(body)
@@ -191,15 +208,6 @@ class RequestRecorder:
         failure = error.failure if isinstance(error, RunError) else describe_failure(error)
         failure = failure or Failure("model_misbehaved", f"The request ended with {type(error).__name__}.")
         return Failure(failure.code, well_formed(redact(failure.message, self._secrets, everywhere=True)))
-
-
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """JSON data with each string value changed."""
-    if isinstance(value, dict):
-        return {key: map_strings(item, change) for key, item in cast("dict[str, Any]", value).items()}
-    if isinstance(value, list):
-        return [map_strings(item, change) for item in cast("list[Any]", value)]
-    return change(value) if isinstance(value, str) else value
 
 
 def _instructions(attempt: ProviderAttempt) -> str:
@@ -223,3 +231,89 @@ def _settings(attempt: ProviderAttempt) -> dict[str, Any]:
         name: map_strings(json.loads(encoded(value)), lambda _: REDACTED) if name.startswith("extra_") else value
         for name, value in attempt.settings.items()
     }
+
+
+def digest_of(*texts: str) -> str:
+    data = "\0".join(texts).encode(errors="replace")
+    return urlsafe_b64encode(blake2b(data, digest_size=DIGEST_LENGTH * 3 // 4).digest()).decode()
+
+
+def split_digests(joined: str) -> list[str]:
+    return [joined[start : start + DIGEST_LENGTH] for start in range(0, len(joined), DIGEST_LENGTH)]
+
+
+def encoded(value: Any) -> str:
+    """Any value as JSON."""
+    try:
+        return to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=str).decode()
+    except ValueError:  # a lone surrogate, or a cycle
+        return as_text([value])[1:-1]
+
+
+def sent_items(messages: Sequence[ai.ModelMessage]) -> Iterator[Item]:
+    """The items of pydantic-ai's messages, in order."""
+    for message in messages:
+        for part in message.parts:
+            match part:
+                case ai.UserPromptPart(content=str(text)):
+                    yield "user", "text", "", text
+                case ai.TextPart():
+                    yield "assistant", "text", "", part.content
+                case ai.ToolCallPart():
+                    yield "assistant", "tool_call", part.tool_name, encoded(part.args_as_dict())
+                case ai.ToolReturnPart():
+                    yield from _result_items(part)
+                case ai.ThinkingPart():
+                    yield "assistant", "reasoning", "", part.content
+                case ai.UserPromptPart():
+                    yield from (_prompt_item(content) for content in part.content)
+                case ai.SystemPromptPart():
+                    yield "system", "text", "", part.content
+                case ai.FilePart():
+                    yield _sent_file("assistant", part.content)
+                case _:
+                    role = "user" if message.kind == "request" else "assistant"
+                    yield role, "other", part.part_kind, encoded(getattr(part, "content", getattr(part, "args", None)))
+
+
+def stored_items(messages: Iterable[Message]) -> Iterator[Item]:
+    """Every item that these messages can become, except files. A message's texts may be sent joined, or one by one."""
+    for message in messages:
+        role = message.role
+        if len(message.parts) > 1:
+            yield role, "text", "", message.text
+        for part in message.parts:
+            match part:
+                case Text():
+                    yield role, "text", "", part.text
+                case ToolCall():
+                    yield role, "tool_call", part.name, encoded(part.arguments)
+                case ToolResult():
+                    yield role, "tool_result", part.name, encoded(part.content)
+                case Reasoning():
+                    yield role, "reasoning", "", part.text
+                case _:
+                    pass
+
+
+def _prompt_item(content: object) -> Item:
+    if isinstance(content, str):
+        return "user", "text", "", content
+    return _sent_file("user", content) if isinstance(content, _FILES) else ("user", "other", "", encoded(content))
+
+
+def _result_items(part: ai.ToolReturnPart) -> Iterator[Item]:
+    content: Any = part.content
+    if files := part.files:
+        pieces = cast("list[Any]", content) if isinstance(content, list) else [content]
+        others = [piece for piece in pieces if not isinstance(piece, _FILES)]
+        content = others[0] if len(others) == 1 else others or ""
+    yield "tool", "tool_result", part.tool_name, encoded(content)
+    yield from (_sent_file("tool", file) for file in files if isinstance(file, _FILES))
+
+
+def _sent_file(role: ItemRole, file: ai.BinaryContent | ai.FileUrl) -> Item:
+    """The item describes the file, and does not hold it."""
+    if isinstance(file, ai.BinaryContent):
+        return role, "file", file.identifier, encoded({"media_type": file.media_type, "size": len(file.data)})
+    return role, "file", type(file).__name__, encoded({"url": file.url})

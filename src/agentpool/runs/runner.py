@@ -33,7 +33,7 @@ from agentpool.runs.limits import RateLimiter
 from agentpool.runs.segments import RunSegment, SegmentStart
 from agentpool.runs.traces import Trace, TraceBuilder
 from agentpool.runs.transitions import RunClaim
-from agentpool.store import audit, interrupts, processes, runs, search_index, sessions
+from agentpool.store import audit, interrupts, processes, runs, search, sessions
 from agentpool.store.database import NEW_INTERRUPTS, NEW_RUNS, NOT_RUNNING, Database
 
 HEARTBEAT_INTERVAL = 3
@@ -65,7 +65,9 @@ class Runner:
         async with (
             self._rates.connected(self._host().manifest),
             self._registered(),
-            in_background(self._dispatcher.serve(), self._maintenance.serve(), search_index.keep_up(self._database)),
+            in_background(
+                self._dispatcher.serve(), self._maintenance.serve(), search.index_continuously(self._database)
+            ),
         ):
             self._running = True
             try:

@@ -24,7 +24,7 @@ from agentpool.manifest import Manifest
 from agentpool.messages import FileChange, Message, Usage
 from agentpool.records import FoundSession, Page, Run, Session
 from agentpool.requests import Caller
-from agentpool.store import audit, files, runs, search, search_index, sessions, transcripts
+from agentpool.store import audit, files, runs, search, sessions, transcripts
 from agentpool.store.database import Database
 from agentpool.urls import UrlScreen, screen_files
 
@@ -114,7 +114,7 @@ class SessionService:
     ) -> Page[FoundSession]:
         """Like `recent`, but only the sessions whose title, alias or messages contain the phrase."""
         with suppress(Unavailable):  # what is not indexed is searched too, only more slowly
-            await search_index.catch_up(self._database)
+            await search.index_backlog(self._database)
         page = await self._database.read(search.find_sessions, caller, phrase, node=node, after=after, limit=limit)
         await audit.record_listing(self._database, caller, (session.id for session in page.items))
         return page

@@ -18,6 +18,8 @@ from agentpool.store.statements import RowMapper
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChannelTask:
+    """One piece of a chat app's work, with its saved progress."""
+
     id: str
     """Derived from its cause, so that a cause which is reported twice makes one task."""
     channel: str

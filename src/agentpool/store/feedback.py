@@ -159,7 +159,10 @@ def _from_row(row: RowMapping) -> Feedback:
 
 
 class FeedbackService:
-    """An admin sees all feedback in the workspace. Anyone else sees only their own."""
+    """Stores, lists and exports feedback.
+
+    An admin sees all feedback in the workspace. Anyone else sees only their own.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database

@@ -18,6 +18,8 @@ from agentpool.store.schema import firings, matching, runs
 
 @dataclass(frozen=True, slots=True)
 class Firing:
+    """One occurrence of a trigger, with the state of its run."""
+
     id: str
     workspace: str
     node: str

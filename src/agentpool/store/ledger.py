@@ -55,6 +55,8 @@ _ADD_SPEND = _adding_to(daily_spend)
 
 
 class LedgerEntry(NamedTuple):
+    """What one model request used, and who pays for it."""
+
     caller: Caller
     agent: str
     model: str | None
@@ -66,6 +68,8 @@ class LedgerEntry(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UsageQuery:
+    """The period, filters and grouping of a usage report."""
+
     group_by: Sequence[UsageGroup] = ("day",)
     since: datetime | None = None
     until: datetime | None = None

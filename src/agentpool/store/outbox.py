@@ -63,6 +63,8 @@ OutboxAddress = BudgetAddress | NoticeAddress | PushAddress | ApprovalAddress
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OutboxMessage:
+    """A message for a webhook, with the state of its delivery."""
+
     id: str
     """Derived from what is reported, so that two processes cannot both enqueue it."""
     address: OutboxAddress

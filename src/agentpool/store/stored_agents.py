@@ -27,6 +27,8 @@ EMPTY: Version = (0, None)
 
 @dataclass(frozen=True, slots=True)
 class StoredAgent:
+    """The row of an agent that a user has defined."""
+
     name: str
     owner: Caller
     """The creator, with the rights that they had at their last save."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackHandler
 from langchain_core.language_models import BaseLanguageModel
@@ -27,7 +27,18 @@ from agentpool.adapters.python.langchain_requests import read_reasoning
 from agentpool.adapters.turns import running_user_code, without_unanswered_files
 from agentpool.errors import RunError
 from agentpool.manifest import END, START
-from agentpool.messages import File, Message, Text, ToolResult, Usage, as_json, as_text, parse_if_json, since_summary
+from agentpool.messages import (
+    File,
+    Message,
+    Text,
+    ToolResult,
+    Usage,
+    as_dict,
+    as_json,
+    as_text,
+    parse_if_json,
+    since_summary,
+)
 from agentpool.models.failures import is_failed_finish
 from agentpool.models.message_conversion import NO_RESULT, provider_id
 from agentpool.nodes.agent_folders import AgentFolder
@@ -103,8 +114,7 @@ def runnable_config(turn: Turn, agent_folder: AgentFolder) -> RunnableConfig:
 
 def input_fields(turn: Turn) -> dict[str, Any]:
     """The turn's input if it is a JSON object, as data or as text. Otherwise an empty dict."""
-    data = parse_if_json(as_json(turn.input.content))
-    return cast("dict[str, Any]", data) if isinstance(data, dict) else {}
+    return as_dict(parse_if_json(as_json(turn.input.content)))
 
 
 def to_langchain(messages: Sequence[Message]) -> Iterator[BaseMessage]:

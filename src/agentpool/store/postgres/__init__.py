@@ -137,7 +137,10 @@ class PostgresDatabase(Database):
 
 
 class PostgresReader(DatabaseReader):
-    """Reads that were all waiting when a snapshot was taken share it, which saves two round trips for each."""
+    """A connection for reads.
+
+    Reads that were all waiting when a snapshot was taken share it, which saves two round trips for each.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
