@@ -106,7 +106,7 @@ def _begin_erasure(connection: Connection, caller: Caller, owner: DataOwner) -> 
 
 def _finish_erasure(connection: Connection, caller: Caller, owner: DataOwner, manifest: Manifest) -> None:
     for agent in stored_agents.created_by(connection, owner.workspace, owner.user):
-        is_replaced = agent.name in (*manifest.agents, *manifest.teams, *manifest.graphs)
+        is_replaced = agent.name in manifest.node_configs
         delete_agent(
             connection, caller, agent, replaced_in=manifest.server.local_user.workspace if is_replaced else None
         )

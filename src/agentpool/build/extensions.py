@@ -71,7 +71,7 @@ class ExtensionLoader:
             for index, path in enumerate(getattr(self._manifest.listeners, topic)):
                 with self.problems.at("listeners", topic, index):
                     listeners.add(topic, UserFunction.of(import_object(path, self._manifest.folder)))
-        for name, config in {**self._manifest.agents, **self._manifest.teams, **self._manifest.graphs}.items():
+        for name, config in self._manifest.node_configs.items():
             if config.event_handlers:
                 log = _logging_listener(name, self._manifest.secrets, detailed="detailed" in config.event_handlers)
                 listeners.add("tool_executed", log)

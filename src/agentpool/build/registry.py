@@ -124,8 +124,7 @@ def build_nodes(
     host: HostContext, extensions: ExtensionLoader, known_problems: Iterable[ManifestProblem]
 ) -> dict[str, AnyNode]:
     """Raises `ManifestError`, with `known_problems`, those of `extensions`, and those of every node."""
-    manifest = host.manifest
-    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
+    manifest, configs = host.manifest, host.manifest.node_configs
     plans = ManifestPlans(manifest)
     nodes: dict[str, AnyNode] = {}
     problems = list(known_problems)
@@ -142,7 +141,7 @@ def build_nodes(
                 problems += [manifest.problem(*m) for m in metric_errors(manifest, name, nodes[name].output_schema)]
         except ManifestError as error:
             problems += error.problems
-    middleware = {name: extensions.middleware_of(name) for name in names}
+    middleware = {name: extensions.middleware_of(name) for name in configs}
     if problems := problems + plans.import_functions() + extensions.problems.found:
         raise ManifestError(list(dict.fromkeys(problems)))
 
@@ -150,7 +149,7 @@ def build_nodes(
         """Builds a team or graph on first use, after its members."""
         if name in nodes:
             return nodes[name]
-        plan, config = plans.plans[name], manifest.teams.get(name) or manifest.graphs[name]
+        plan, config = plans.plans[name], configs[name]
         labels = {"description": config.description, "display_name": config.display_name}
         if name in manifest.teams:
             in_order = [node(step.node) for step in plan.steps]
@@ -167,9 +166,8 @@ def build_nodes(
         )
     for name, layers in middleware.items():
         node(name).middleware = layers + node(name).middleware
-        config = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs[name]
-        node(name).agentpool_automation = AutomationSettings(config.triggers, config.alerts)
-    built = {name: node(name) for name in names}
+        node(name).agentpool_automation = AutomationSettings(configs[name].triggers, configs[name].alerts)
+    built = {name: node(name) for name in configs}
     if problems := list(_mismatched_handoffs(manifest, built)):
         raise ManifestError(problems)
     return built
@@ -222,8 +220,7 @@ def draw_diagram(manifest: Manifest, name: str) -> str:
         NotFound: The manifest has no such node.
         ManifestError: A Python agent cannot be imported.
     """
-    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
-    if name not in names:
+    if name not in (names := manifest.node_configs):
         raise NotFound(f"No agent, team or graph is named {name!r}. Choose from {', '.join(names)}.")
     plans = ManifestPlans(manifest)
     connections_plan, _ = connection_plan(name, lambda sender: plans.connections.get(sender, ()), str)

@@ -348,12 +348,12 @@ def _measures_cost(condition: object) -> bool:
 
 def _reachable_nodes(manifest: Manifest, names: Iterable[str]) -> set[str]:
     """These nodes, and all that they name as members, steps, connections, handoffs or delegates."""
-    reached, pending = set[str](), list(names)
+    reached, pending, configs = set[str](), list(names), manifest.node_configs
     while pending:
         if (name := pending.pop()) in reached:
             continue
         reached.add(name)
-        node = manifest.agents.get(name) or manifest.teams.get(name) or manifest.graphs.get(name)
+        node = configs.get(name)
         pending += [part.name for key in ("members", "connections", "workers") for part in getattr(node, key, ())]
         pending += getattr(node, "handoffs", ())
         pending += [step.agent for step in getattr(node, "steps", ()) if step.agent]

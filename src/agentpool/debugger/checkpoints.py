@@ -17,11 +17,12 @@ from typing import Any
 from sqlalchemy import Connection
 
 from agentpool.errors import Failure, NotFound, RunError
-from agentpool.graphs.step_inputs import render_input, with_changes
+from agentpool.graphs.plan_run import render_input, with_changes
 from agentpool.messages import Message, map_strings
 from agentpool.records import Run, Session
 from agentpool.requests import Caller
-from agentpool.store import audit, files, runs, sessions, transcripts
+from agentpool.runs.sessions import create_fork
+from agentpool.store import runs, sessions, transcripts
 from agentpool.store.journal import CheckpointStatus, Journal, StepEdit, StoredCheckpoint
 
 Redact = Callable[[str], str]
@@ -185,14 +186,7 @@ def fork_before(connection: Connection, caller: Caller, run: Run) -> tuple[Sessi
     sent = [m for m in transcripts.visible(connection, source.id, run.id) if not m.node and m.status != "failed"]
     began = run.started_at or run.created_at
     earlier = list(takewhile(lambda m: m.run_id != run.id and m.created_at <= began, messages))
-    inherited = {"node": run.node, "cwd": source.cwd, "state": source.state, "title": source.title}
-    fork = sessions.create(
-        connection, caller, forked_from=source.id, forked_at=earlier[-1].id if earlier else None, **inherited
-    )
-    transcripts.append(connection, ((fork.id, message.forked()) for message in earlier))
-    files.copy(connection, earlier, fork.id)
-    audit.record_fork(connection, caller, source, fork)
-    return fork, sent
+    return create_fork(connection, caller, source, earlier, node=run.node), sent
 
 
 def journal_before(history: CheckpointHistory, steps: Sequence[StoredCheckpoint]) -> Journal:

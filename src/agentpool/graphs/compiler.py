@@ -23,8 +23,7 @@ from pydantic_graph import GraphBuilder, StepContext
 from pydantic_graph.join import reduce_list_append
 
 from agentpool.errors import RunError
-from agentpool.graphs.plan_run import PlanRun, StepJob, join_replies, stop_reason_of
-from agentpool.graphs.step_inputs import render_input
+from agentpool.graphs.plan_run import PlanRun, StepJob, join_replies, render_input, stop_reason_of
 from agentpool.messages import ChatMessage, Reply, TeamRun
 from agentpool.nodes.checkpoints import StepVisit
 from agentpool.nodes.node import AnyNode, Graph, MessageNode, Team, Turn, TurnHandler

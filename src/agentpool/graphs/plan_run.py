@@ -9,14 +9,14 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 from urllib.parse import quote
 
 from agentpool.errors import RunError
 from agentpool.graphs.conditions import ConditionInputs, evaluate_condition
 from agentpool.manifest import END, START
-from agentpool.messages import ChatMessage, File, Reply, StopReason, as_json, parse_if_json
+from agentpool.messages import ChatMessage, File, Reply, StopReason, as_json, as_text, parse_if_json
 from agentpool.nodes.node import AnyNode, Turn, restore_output
 from agentpool.nodes.plan import Edge, EdgeCondition, EdgeRouter, Plan, Step
 from agentpool.store.journal import StepPrompt, in_round
@@ -254,6 +254,28 @@ class PlanRun:
         key = f"{quote(step.id, safe='')}:{self._visits[step.id]}"
         jobs = (StepJob(step, f"{key}:{number}" if mapped else key, item) for number, item in enumerate(inputs, 1))
         self._due.append(_DueStep(step, tuple(jobs), mapped))
+
+
+def render_input(prompt: StepPrompt, state: Mapping[str, Any]) -> Any:
+    """Apply the step's template, the team's shared prompt and any context. Raises `RunError` for a failed template."""
+    content, preamble = prompt.output, prompt.contexts
+    if prompt.template is not None:
+        from agentpool.graphs import templates  # Jinja2 is slow to import
+
+        variables = as_json({"input": prompt.graph_input, "output": content, "steps": state})
+        variables |= {"prompt": variables["output"], "shared_prompt": prompt.shared_prompt or ""}
+        content = templates.render(prompt.template, variables)
+    elif prompt.shared_prompt:
+        preamble = (prompt.shared_prompt, *preamble)
+    return "\n\n".join([*preamble, as_text(content)]) if preamble else content
+
+
+def with_changes(prompt: StepPrompt, changes: Mapping[str, Any]) -> StepPrompt:
+    """The prompt once the outputs of these steps have been replaced."""
+    if prompt.source and prompt.source in changes:
+        return replace(prompt, output=changes[prompt.source])
+    joined = {step_id: changes[step_id] for step_id in prompt.joined if step_id in changes}
+    return replace(prompt, output=prompt.output | joined) if joined else prompt
 
 
 def join_replies(replies: Mapping[str, Reply]) -> Reply:

@@ -181,6 +181,11 @@ class Manifest(Config):
         """An error at the given position, or else at the value at `loc`, a path through these models' fields."""
         return (position or self._origin.document.locate(loc)).problem(redact(message, self.secrets))
 
+    @property
+    def node_configs(self) -> dict[str, AnyAgentConfig | TeamConfig | GraphConfig]:
+        """The entries of all agents, teams and graphs, by name."""
+        return {**self.agents, **self.teams, **self.graphs}
+
     def agent(self, name: str, kind: type[Kind]) -> Kind:
         """The config of an agent that is known to be of this kind."""
         config = self.agents[name]
@@ -206,7 +211,7 @@ class Manifest(Config):
 
 def redacted_node_config(manifest: Manifest, name: str) -> dict[str, Any] | None:
     """A node's config as clients may see it: the keys that were set, redacted. None for an unknown node."""
-    if not (config := {**manifest.agents, **manifest.teams, **manifest.graphs}.get(name)):
+    if not (config := manifest.node_configs.get(name)):
         return None
     return _redact_values(config.model_dump(mode="json", exclude_unset=True, warnings=False), manifest.secrets)
 

@@ -133,6 +133,6 @@ def _without_links(part: Part) -> Part:
 
 
 def _manifest_commands(host: HostContext, caller: Caller) -> dict[str, CommandConfig]:
-    """Without the commands that run a node which the caller may not use."""
+    """The manifest's commands, without those that run a node which the caller may not use."""
     nodes = host.nodes_for(caller)
     return {name: c for name, c in host.manifest.commands.items() if c.agent is None or c.agent in nodes}

@@ -30,7 +30,7 @@ def validate(config: Config) -> None:
         raise ManifestError(problems)
     for warning in problems:
         console.print_note(str(warning))
-    names = [*manifest.agents, *manifest.teams, *manifest.graphs]
+    names = list(manifest.node_configs)
     console.print_result(f"{config} is valid. It defines: {', '.join(names) or 'nothing'}.")
 
 
