@@ -68,6 +68,8 @@ class OutputEditor:
 
     def _cut_if_huge(self, data: Any) -> str | None:
         most = self.max_bytes + _LONGEST_SECRET
+        if isinstance(data, bytes) and len(data) > most:
+            return self.edit_text(to_json(data[:most], bytes_mode="base64").decode(), len(data))
         try:
             encoded = to_json(data, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
         except ValueError:
