@@ -28,9 +28,13 @@ _PROBES = ("/health", "/readiness")
 class ConnectionLimits:
     """The state that a server's connections share. One periodic check replaces a timer for each request."""
 
-    def __init__(self, request_timeout: float, max_connections: int) -> None:
+    def __init__(self, request_timeout: float, max_connections: int, max_sockets: int) -> None:
         self.request_timeout = request_timeout
         self.max_connections = max_connections
+        self.max_sockets = max_sockets
+        """Connections beyond `max_connections` wait for their 503, but above this they would take the runs' files."""
+        self.excess: dict[LimitedHttpProtocol, None] = {}
+        """The connections that came when there was no room. Oldest first."""
         self.reading: dict[LimitedHttpProtocol, float] = {}
         """The connections that wait for their client to send, with the time that they began to. Oldest first."""
         self.writing: dict[LimitedHttpProtocol, float] = {}
@@ -67,21 +71,27 @@ class LimitedHttpProtocol(HttpToolsProtocol):
         super().__init__(*args, **options)
         self.deadline_to_send = math.inf
         self._limits = limits
-        self._is_excess = False
         self._head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         super().connection_made(transport)
-        self._is_excess = self._is_full() and not self._limits.make_room()
-        self._wait_for_client(2 * EVICT_AFTER if self._is_excess else self._limits.request_timeout)
+        limits = self._limits
+        if not self._is_full() or limits.make_room():
+            self._wait_for_client(limits.request_timeout)
+            return
+        self._wait_for_client(2 * EVICT_AFTER)
+        limits.excess[self] = None
+        if len(self.connections) > limits.max_sockets:
+            next(iter(limits.excess)).abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget()
         super().connection_lost(exc)
 
     def handle_websocket_upgrade(self) -> None:
+        is_refused = self._is_refused()
         self._forget()
-        if self._is_excess and self._is_full():
+        if is_refused:
             self._refuse_as_full()
         else:
             super().handle_websocket_upgrade()
@@ -134,11 +144,16 @@ class LimitedHttpProtocol(HttpToolsProtocol):
         self.transport.abort()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        if self._is_excess and self._is_full():
+        is_refused = self._is_refused()
+        self._limits.excess.pop(self, None)
+        if is_refused:
             cycle.keep_alive = False
             if cycle.scope["path"] not in _PROBES:
                 return self._refuse_as_full()
         return super()._start_asgi_task(cycle, app)
+
+    def _is_refused(self) -> bool:
+        return self in self._limits.excess and self._is_full()
 
     def _is_full(self) -> bool:
         return len(self.connections) > self._limits.max_connections
@@ -154,6 +169,7 @@ class LimitedHttpProtocol(HttpToolsProtocol):
     def _forget(self) -> None:
         self._limits.reading.pop(self, None)
         self._limits.writing.pop(self, None)
+        self._limits.excess.pop(self, None)
 
     def _refuse_as_full(self) -> None:
         self._refuse(503, "The server has too many connections. Try again soon.", b"retry-after: 5\r\n")

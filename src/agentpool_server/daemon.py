@@ -32,6 +32,8 @@ KEEP_ALIVE = 75
 """Seconds. Longer than clients and proxies keep idle connections, so a close never races with a new request."""
 
 BACKLOG = 4096
+SPARE_SOCKETS = 32
+"""For probes and refusals, when clients have all the files that are meant for them."""
 OUTAGE_CHECK_INTERVAL = 0.2
 
 CLOSE_TIMEOUT = 5
@@ -150,7 +152,8 @@ def _connection_limits(pool: AgentPool) -> ConnectionLimits:
     if (runs := open_files.max_runs(limits.concurrent_runs, limits.queued_runs)) < limits.concurrent_runs:
         advice = "Raise it with `ulimit -Hn`, or with LimitNOFILE in systemd."
         logger.warning("The limit of %d open files allows %d active runs, and more are queued. %s", files, runs, advice)
-    return ConnectionLimits(server.request_timeout, min(server.max_connections, open_files.max_connections(runs)))
+    room = open_files.max_connections(runs)
+    return ConnectionLimits(server.request_timeout, min(server.max_connections, room), room + SPARE_SOCKETS)
 
 
 class _Server(uvicorn.Server):
