@@ -54,6 +54,13 @@ class JsonMeter:
         inner.check(text.encode(errors="replace"))
         self._values = inner._values
 
+    def check_share(self, divisor: int, protocol: str) -> None:
+        """Apply a part of the limit on values, for a protocol that is slow to parse. Raises `InvalidRequest`."""
+        if self._values > (limit := self._max_values // divisor):
+            raise InvalidRequest(
+                f"The JSON has over {limit} values, which server.max_json_values allows on {protocol}."
+            )
+
     def check_conversation(self, body: bytes) -> None:
         """Count the messages and parts in the measured body of a chat API, which cost far more to validate than other
         values. Raises `InvalidRequest`.

@@ -62,6 +62,12 @@ def test_too_many_values_are_refused_on_every_protocol(daemon):
         websocket.recv(DEADLINE)
 
 
+def test_a2a_takes_a_tenth_of_the_values(daemon):
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"data": [0] * 25_000}]}
+    refused = httpx2.post(f"{daemon.url}/a2a/desk/rest/message:send", json={"message": message}, timeout=DEADLINE)
+    assert (refused.status_code, "over 25000 values" in refused.text) == (400, True)
+
+
 def test_values_inside_tool_arguments_count_and_those_in_other_text_do_not(daemon):
     function = {"name": "find", "arguments": json.dumps({"ids": [0] * 100_000})}
     calls = [{"id": f"call_{number}", "type": "function", "function": function} for number in range(3)]
@@ -154,6 +160,10 @@ def test_a_low_limit_on_open_files_is_raised_and_runs_beyond_it_are_queued(tmp_p
             assert "128" in chat(url, user(script(Call("bash", command="ulimit -Sn"), Say("{result}")))).text
             answers = [threads.submit(chat, url, user(script(hold))) for _ in range(170)]
             wait_until(lambda: 'status="queued"} 145' in httpx2.get(url + "/metrics").text)
+            with ExitStack() as stack:  # silent connections, more than the daemon has files
+                for _ in range(400):
+                    stack.enter_context(socket.create_connection(("127.0.0.1", port), DEADLINE))
+                assert httpx2.get(url + "/readiness", timeout=DEADLINE).status_code == 200
             upstream.release(hold)
             assert {answer.result().status_code for answer in answers} == {200}
         finally:

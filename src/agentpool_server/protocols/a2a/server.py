@@ -27,6 +27,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route, Router
 
 from agentpool.errors import NotFound
+from agentpool.json_limits import request_meter
 from agentpool.messages import now
 from agentpool.service import AnyNode, PoolService
 from agentpool_server.protocols.a2a.converter import KEEP_ALIVE_INTERVAL
@@ -42,6 +43,8 @@ from agentpool_server.shared.web import (
 
 _VERSION = version("agentpool")
 _MAX_TRACKED_CARDS = 4096
+_PARSING_COST = 10
+"""The SDK and protobuf take this many times longer for a value than other protocols do, all on the event loop."""
 _SDK_LOGGERS = "a2a.server.routes", "a2a.compat", "a2a.utils.error_handlers", "a2a.utils.version_validator"
 
 _Endpoint = Callable[[Request], Coroutine[Any, Any, Response]]
@@ -90,6 +93,8 @@ async def _respond(service: PoolService, endpoint: _Endpoint, request: Request) 
     """Call one of the SDK's endpoints, and keep the connection alive while it takes long."""
     node = service.nodes_for(caller_of(request))[request.path_params["name"]]
     await request.body()  # read here, since the SDK would turn a 413 into another error
+    if meter := request_meter.get():
+        meter.check_share(_PARSING_COST, "A2A")
     call = request.state.a2a_call = A2aCall(caller_of(request), node, await _is_legacy(request))
     responding = asyncio.create_task(endpoint(request))
     try:
