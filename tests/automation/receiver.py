@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
+ALWAYS_DOWN = [(503, {})] * 1000
+"""Answers that outlast the retries, however slowly a test goes on."""
+
 
 class Post(NamedTuple):
     body: dict

@@ -6,7 +6,7 @@ import pytest
 
 from agentpool import AgentPool
 from tests.adapters.acp_programs.pools import asked, doing
-from tests.automation.receiver import receiving
+from tests.automation.receiver import ALWAYS_DOWN, receiving
 from tests.support.daemon import async_wait_until, write_manifest
 from tests.support.runs import LOCAL, outcome_of, submit
 from tests.support.upstream import Call
@@ -92,7 +92,7 @@ async def test_an_evaluation_tells_no_one(pool_telling, hooks):
 
 
 async def test_a_notice_that_was_refused_reaches_the_corrected_webhook(pool_telling, hooks):
-    hooks.answers["wrong"].append((503, {}))
+    hooks.answers["wrong"] += ALWAYS_DOWN
     async with pool_telling(wrong={}) as pool:
         approval = await ask(pool, "a")
     async with pool_telling(right={}), pool_telling(right={}):

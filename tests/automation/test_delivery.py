@@ -5,7 +5,7 @@ import pytest
 from agentpool.errors import InvalidRequest
 from agentpool.urls import UrlScreen
 from tests.automation.pools import alert, checked, me, served
-from tests.automation.receiver import receiving
+from tests.automation.receiver import ALWAYS_DOWN, receiving
 from tests.automation.test_alerts import answer, monitor, run
 from tests.support.daemon import async_wait_until
 
@@ -23,7 +23,7 @@ async def test_only_a_delivered_message_starts_the_cooldown(upstream, receiver, 
 
 @pytest.mark.parametrize(("status", "deliveries"), [(200, ["sent", "cooldown"]), (404, ["failed", "sent"])])
 async def test_a_message_behind_one_that_is_retried_is_sent_only_if_that_fails(upstream, receiver, status, deliveries):
-    receiver.answers.update(down=[(503, {})] * 9, up=[(status, {})])
+    receiver.answers.update(down=[*ALWAYS_DOWN], up=[(status, {})])
     async with served(monitor(upstream, alert(f"{receiver.url}/down"))) as pool:
         started = [await pool.service.triggers.fire(me(pool), "monitor", input=answer(9)) for _ in range(2)]
 
@@ -40,7 +40,7 @@ async def test_a_message_behind_one_that_is_retried_is_sent_only_if_that_fails(u
     ("hook", "edit"), [("hook", {"threshold": 7}), ("moved", {"threshold": 7}), ("hook", {"name": "renamed"})]
 )
 async def test_a_message_follows_its_alert_through_an_edit(upstream, receiver, hook, edit):
-    receiver.answers["hook"] += [(503, {})] * 9
+    receiver.answers["hook"] += ALWAYS_DOWN
     pager = alert(f"{receiver.url}/pager", threshold=50)
     async with served(monitor(upstream, pager, alert(f"{receiver.url}/hook"))) as pool:
         started = await pool.service.triggers.fire(me(pool), "monitor", input=answer(9))

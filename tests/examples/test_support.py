@@ -6,7 +6,7 @@ import httpx2
 import openai
 import pytest
 
-from tests.support.daemon import DEADLINE
+from tests.support.daemon import DEADLINE, wait_until
 from tests.support.upstream import Call, Say, script, text_of
 from tests.test_docs import ROOT, blocks, page_named
 
@@ -66,6 +66,10 @@ def test_a_refund_is_paid_held_or_denied_by_its_amount(ask, daemon):
         (approval,) = finance.get("/approvals").json()["items"]
         assert (approval["requested_by"], approval["arguments"]["amount"]) == ("end-user:site:c-1001", 200)
         finance.post(f"/approvals/{approval['id']}/approve", json={}).raise_for_status()
+    # An approver who may not read the run is answered before it goes on.
+    headers = {"Authorization": f"Bearer {KEYS['ADMIN_KEY']}"}
+    with httpx2.Client(base_url=f"{daemon.url}/api/v1", headers=headers, timeout=DEADLINE, trust_env=False) as admin:
+        wait_until(lambda: admin.get(f"/runs/{approval['run_id']}").json()["status"] == "completed")
     assert "$200 has been refunded" in ask("c-1001", "s", calling("find_order", order_id=8))
 
 
