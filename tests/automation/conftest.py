@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from agentpool.automation import approval_notices, firings, outbox, scheduler
+from agentpool.automation import firings, notices, outbox, scheduler
 from agentpool.manifest.triggers import TimeTriggerConfig
 from tests.automation.pools import FREQUENT
 from tests.automation.receiver import receiving
@@ -24,7 +24,7 @@ def short_intervals(monkeypatch):
 
     monkeypatch.setattr(TimeTriggerConfig, "ticks", ticks)
     monkeypatch.setattr(outbox, "RETRY_DELAYS", [0.05 * 2**attempt for attempt in range(10)])
-    monkeypatch.setattr(approval_notices, "FLUSH_TIMEOUT", DEADLINE)  # a busy machine must not cut a flush short
+    monkeypatch.setattr(notices, "FLUSH_TIMEOUT", DEADLINE)  # a busy machine must not cut a flush short
     for module, name in (firings, "ACTIVE_INTERVAL"), (scheduler, "REGISTRY_INTERVAL"), (scheduler, "SCAN_INTERVAL"):
         monkeypatch.setattr(module, name, 0.03)
 
