@@ -1,6 +1,7 @@
 """Fixtures and markers for every test. The modules of `tests/support/` describe what the fixtures give."""
 
 import gc
+import inspect
 import os
 import sys
 from contextlib import ExitStack, contextmanager
@@ -32,8 +33,10 @@ pytest.register_assert_rewrite(
 gc.set_threshold(50_000, 20, 20)  # collecting imports every SDK, and the collector would walk them again and again
 
 
-PROCESS_FIXTURES = {"start_daemon", "start_module_daemon", "postgres", "node", "stage"}
+PROCESS_FIXTURES = {"start_daemon", "start_module_daemon", "daemon", "api", "editor", "postgres", "node", "stage"}
 """A test that uses one of these starts other processes, and so counts as slow."""
+SLOW_FOLDERS = {"adapters/acp", "deploy", "protocols/acp", "protocols/studio", "replicas", "scenarios", "soak"}
+"""Nearly all their tests start processes. `--quick` does not even collect them, which saves seconds of imports."""
 
 
 class _WholeFolders(LoadFileScheduling):
@@ -78,9 +81,20 @@ def pytest_configure(config):
         os.environ["SSL_CERT_DIR"] = str(Path(__file__).parent)
 
 
+def pytest_ignore_collect(collection_path, config):
+    is_slow = collection_path.as_posix().rpartition("/tests/")[2] in SLOW_FOLDERS
+    return True if config.option.quick and is_slow else None
+
+
+def _is_further_case(item):
+    """Whether this is an async test's second or later set of parameters. Most of those open a pool, in 0.1 s."""
+    indices = item.callspec.indices.values() if hasattr(item, "callspec") else ()
+    return any(indices) and inspect.iscoroutinefunction(item.function)
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if not PROCESS_FIXTURES.isdisjoint(item.fixturenames):
+        if not PROCESS_FIXTURES.isdisjoint(item.fixturenames) or _is_further_case(item):
             item.add_marker(pytest.mark.slow)
     left_out = {"slow": config.option.quick, "soak": not config.option.soak, "real_model": not config.option.real_model}
     deselected = {item for item in items if any(left_out.get(marker.name) for marker in item.iter_markers())}

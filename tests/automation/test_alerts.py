@@ -13,6 +13,7 @@ from agentpool.requests import Caller
 from agentpool.store import outbox
 from agentpool.urls import UrlScreen
 from tests.automation.pools import ALWAYS_BOTH, ERRORS, FREQUENT, alert, checked, ended, manifest, me, served
+from tests.automation.receiver import ALWAYS_DOWN
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Hold, HttpError, Output, script
 
@@ -104,7 +105,7 @@ async def test_a_run_that_ended_unchecked_is_checked_once_by_the_processes_that_
 
 
 async def test_a_reload_that_corrects_the_url_saves_the_message(upstream, receiver):
-    receiver.answers["wrong"] += [(502, {})] * 9
+    receiver.answers["wrong"] += ALWAYS_DOWN
     async with served(monitor(upstream, alert(f"{receiver.url}/wrong"))) as pool:
         started = await pool.service.triggers.fire(me(pool), "monitor", input=answer(9))
         await async_wait_until(lambda: receiver.posts["wrong"])

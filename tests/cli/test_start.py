@@ -53,7 +53,11 @@ def ask(daemon, prompt):
     return httpx2.post(f"{daemon.url}/v1/chat/completions", json=body, timeout=DEADLINE, trust_env=False)
 
 
-@pytest.mark.parametrize("options", [("--protocol", "openai"), ()], ids=["one protocol", "all protocols"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param(("--protocol", "openai"), marks=pytest.mark.soak), ()],
+    ids=["one protocol", "all protocols"],
+)
 def test_a_plain_daemon_imports_nothing_heavy_that_it_does_not_use(tmp_path, start_daemon, upstream, options):
     daemon = start_daemon(write_manifest(tmp_path, MANIFEST, {"probe.py": PROBE}), *options, cold=True)
     assert ask(daemon, script(Call("modules"), Say("done"))).status_code == 200

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.manual.examples import assert_shows, examples, sh
-from tests.protocols.studio.conftest import browser, visit, window  # noqa: F401
+from tests.protocols.studio.elsewhere import browser, visit, window  # noqa: F401
 from tests.support.daemon import DEADLINE, wait_until
 from tests.support.programs import require
 

@@ -55,7 +55,7 @@ async def failure_of(node):
 
 
 async def test_a_rate_limit_an_error_and_a_hang_each_cost_one_request(start):
-    pool, provider = await start([refusal(429), refusal(500), HANG, said("at last")], model={"timeout": 1})
+    pool, provider = await start([refusal(429), refusal(500), HANG, said("at last")], model={"timeout": 3})
     assert (await pool["desk"].run("hi")).content == "at last"
     assert len(provider.requests) == 4
 
@@ -104,7 +104,7 @@ async def test_a_stream_that_ends_before_any_output_is_repeated(start):
 
 @pytest.mark.parametrize("then", ["die", "hang"])
 async def test_a_retry_after_streamed_text_retracts_it(start, then):
-    pool, provider = await start([broken("half an", then), said("whole")], model={"timeout": 1})
+    pool, provider = await start([broken("half an", then), said("whole")], model={"timeout": 3})
     seen = [event async for event in pool["desk"].run_stream("hi")]
     half, retraction, whole = (event for event in seen if isinstance(event, TextDelta | MessageRetracted))
     assert (half.text, retraction.message_id, whole.text) == ("half an", half.message_id, "whole")

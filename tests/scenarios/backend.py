@@ -11,8 +11,9 @@ To add one, add a module to `backends/` with a table of its variants:
 
 Each key names the agent in the manifest, and its tests: `pytest tests/scenarios -k remote-a2a`.
 
-`--soak` runs every scenario of every backend on every front. Without it only the native agent does that; each other
-backend runs plain text on every front, and each other scenario on one of `MAIN_FRONTS`, which differs among backends.
+`--soak` runs every scenario of every backend on every front. Without it the native agent runs each scenario on the
+fronts that the scenario names. Each other backend runs plain text on every front, and each other scenario on one of
+`MAIN_FRONTS`, which differs among backends.
 """
 
 import importlib
@@ -27,6 +28,7 @@ from tests.scenarios import backends
 from tests.support.daemon import QUICK_RESILIENCE
 
 MAIN_FRONTS = ("chat-streamed", "acp", "a2a-jsonrpc")
+KEEPING_OWN_HISTORY = ("langgraph", "program", "remote-sdk")
 PLAIN_TEXT = "test_a_prompt_gets_its_answer_in_a_new_session"
 
 
@@ -60,6 +62,8 @@ class Backend:
         """`fronts` are those that the case names: none, one, or two of which the second answers the first."""
         if self.soak or self.on_every_front or test == PLAIN_TEXT:
             return not self.soak
+        if not fronts:  # it goes through all of them
+            return self.agent in KEEPING_OWN_HISTORY
         start = zlib.crc32(f"{self.agent} {test}".encode()) % len(MAIN_FRONTS)
         return tuple(fronts) == (MAIN_FRONTS * 2)[start : start + len(fronts)]
 

@@ -1,15 +1,37 @@
 """One daemon with the drivers that are connected to it, and what the scenarios check behind the drivers' backs."""
 
 import asyncio
+import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 from tests.scenarios.driver import Approval, discover
 from tests.support import shop
 from tests.support.upstream import Call, Say, script, text_of
 
 DRIVERS = discover()
+SECOND_VARIANTS = {"a2a-rest", "acp", "anthropic-whole", "chat-whole", "mcp-handshake", "responses-whole"}
+ONE_FOR_EACH_PROTOCOL = [name for name in DRIVERS if name not in SECOND_VARIANTS]
+A_FEW = ["chat-streamed", "acp-socket", "a2a-jsonrpc"]
+
+
+def on_drivers(sample):
+    """Runs a test on these drivers, and with `--soak` on all."""
+    params = [pytest.param(name, marks=[] if name in sample else [pytest.mark.soak]) for name in DRIVERS]
+    return pytest.mark.parametrize("driver", params, indirect=True)
+
+
+def all_in_soak(sample):
+    """The names of the drivers to use, for a fixture that serves them all at once."""
+    return list(DRIVERS) if "AGENTPOOL_TEST_SOAK" in os.environ else sample
+
+
+on_each_protocol = on_drivers(ONE_FOR_EACH_PROTOCOL)
+on_a_few = on_drivers(A_FEW)
+"""For what the core does alike for every protocol."""
 
 
 def selected(session):

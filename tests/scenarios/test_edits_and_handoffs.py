@@ -10,13 +10,14 @@ import pytest
 from tests.protocols.agui.client import Agent, node_client
 from tests.protocols.vercel import client as vercel
 from tests.scenarios.driver import Approval
-from tests.scenarios.stage import DRIVERS, unique
+from tests.scenarios.stage import ONE_FOR_EACH_PROTOCOL, all_in_soak, unique
 from tests.support import shop
 from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.upstream import Call, Hold, Say, script
 
 pytestmark = pytest.mark.slow
 
+NAMES = all_in_soak(ONE_FOR_EACH_PROTOCOL)
 SKIP = Say("Another agent takes this step.")
 TO_BILLING = Call("handoff", agent="billing", reason="It is about money.")
 
@@ -106,7 +107,7 @@ async def killed(stage, upstream):
     """A finished task for the first half of each case, so that each fails alone."""
     hold = Hold()
     halves = {("edit", name): pay_in_second_turn(stage, turn) for name, turn in EDITORS.items()}
-    halves |= {("handoff", name): hand_over_to_an_approval(stage, name) for name in DRIVERS}
+    halves |= {("handoff", name): hand_over_to_an_approval(stage, name) for name in NAMES}
     halves["both", "rest"] = edit_into_a_handoff(stage, upstream, hold)
     tasks = {case: asyncio.create_task(half) for case, half in halves.items()}
     await asyncio.gather(*tasks.values(), return_exceptions=True)
@@ -128,7 +129,7 @@ async def test_regenerate_and_edit_replace_a_turn_and_do_not_pay_twice(killed, s
     assert await stage.statuses(session) == ["completed"] * 4
 
 
-@pytest.mark.parametrize("name", DRIVERS)
+@pytest.mark.parametrize("name", NAMES)
 async def test_a_handoff_holds_across_a_restart_and_protocols_until_it_is_handed_back(killed, stage, name):
     (session, order), driver = killed["handoff", name].result(), await stage.driver(name)
     [asked] = await stage.approvals(session)

@@ -7,17 +7,10 @@ import uuid
 import pytest
 
 from tests.scenarios.driver import Approval
-from tests.scenarios.stage import DRIVERS, unique
+from tests.scenarios.stage import on_a_few, on_each_protocol, unique
 from tests.support import shop
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Call, Calls, ErrorChunk, Hold, Raw, Say, chunk, script, text_of
-
-SECOND_VARIANTS = {"a2a-rest", "acp", "anthropic-whole", "chat-whole", "mcp-handshake", "responses-whole"}
-
-
-@pytest.fixture(params=[pytest.param(n, marks=[pytest.mark.soak] if n in SECOND_VARIANTS else []) for n in DRIVERS])
-async def driver(request, stage):
-    return await stage.driver(request.param)
 
 
 def call(arguments, **fields):
@@ -38,6 +31,7 @@ async def goes_on(driver, session):
     return prompt
 
 
+@on_each_protocol
 async def test_text_reasoning_empty_text_and_noise_in_any_order_give_the_whole_answer(driver, stage):
     noise = [": a comment\n\n", "data: : keep-alive\n\n", {**chunk(role=""), "usage": {"prompt_tokens": 10}}]
     first = chunk(content="One "), chunk(reasoning_content="Hm."), *noise, chunk(content="moment."), chunk(content="")
@@ -53,6 +47,7 @@ async def test_text_reasoning_empty_text_and_noise_in_any_order_give_the_whole_a
     assert results == ["order 1 has shipped", "order 2 has shipped"]
 
 
+@on_a_few
 async def test_calls_that_share_an_index_or_an_id_or_are_cut_off_each_get_their_own_result(driver, stage):
     prompt = script(
         Raw(call('{"order_id": 1}', index=0, id="a"), call('{"order_id": 2}', index=0, id="b"), chunk("tool_calls")),
@@ -69,6 +64,7 @@ async def test_calls_that_share_an_index_or_an_id_or_are_cut_off_each_get_their_
     assert len({part["id"] for part in parts if part["type"] == "tool_call"}) == 8
 
 
+@on_a_few
 async def test_later_turns_bring_back_reasoning_and_signatures_and_the_instructions_once(driver, upstream):
     signature = {"google": {"thought_signature": "opaque"}}
     signed = call('{"order_id": 1}', index=0, id="a", extra_content=signature)
@@ -82,6 +78,7 @@ async def test_later_turns_bring_back_reasoning_and_signatures_and_the_instructi
         assert "system" not in [message["role"] for message in rest]
 
 
+@on_each_protocol
 async def test_text_that_comes_a_byte_at_a_time_or_in_halves_of_a_pair_is_whole(driver, stage):
     first = chunk(content="안녕 👩‍👧 one\u2028two ")
     line = f"data: {json.dumps(first, ensure_ascii=False)}\n\n"
@@ -92,6 +89,7 @@ async def test_text_that_comes_a_byte_at_a_time_or_in_halves_of_a_pair_is_whole(
     assert (await stage.stored(outcome.session))[-1] == ("assistant", outcome.text)
 
 
+@on_each_protocol
 async def test_a_nul_and_half_a_pair_from_a_tool_or_the_model_fail_nothing(driver, stage):
     odd = "a NUL \x00 and half a pair \ud83d between words"
     prompt = script(Calls(Call("garbled"), Call("find_order", order_id=odd), reasoning=odd), Say(odd))
@@ -102,6 +100,7 @@ async def test_a_nul_and_half_a_pair_from_a_tool_or_the_model_fail_nothing(drive
 
 
 @pytest.mark.soak
+@on_each_protocol
 async def test_a_prompt_of_five_megabytes_is_served(driver, upstream):
     key = script(Say("Read."))
     prompt = f"{key} {'long ' * 1_000_000}end"
@@ -111,6 +110,7 @@ async def test_a_prompt_of_five_megabytes_is_served(driver, upstream):
     assert request.prompt == prompt
 
 
+@on_each_protocol
 async def test_an_error_in_place_of_a_chunk_fails_the_turn_and_half_an_answer_is_not_kept_as_whole(driver, stage):
     outcome = await driver.send("porter", script(ErrorChunk("half an")), session := unique())
     assert (outcome.status, "model" in outcome.error.lower()) == ("failed", True), outcome
@@ -118,6 +118,7 @@ async def test_an_error_in_place_of_a_chunk_fails_the_turn_and_half_an_answer_is
     assert "half an" not in str(stage.seen_with(await goes_on(driver, session)))
 
 
+@on_each_protocol
 async def test_a_session_goes_on_after_a_cancellation_during_a_tool(driver, stage):
     key, session = unique(), unique()
     outcome = await driver.send_and_cancel(
@@ -130,6 +131,7 @@ async def test_a_session_goes_on_after_a_cancellation_during_a_tool(driver, stag
 
 
 @pytest.mark.parametrize("place", ["first", "second"])
+@on_each_protocol
 async def test_a_message_that_overlaps_anothers_runs_in_its_turn(driver, stage, upstream, place):
     rest, hold, session = await stage.driver("rest"), Hold("", "At last."), unique()
     one, other = (driver, rest) if place == "first" else (rest, driver)
@@ -148,6 +150,7 @@ async def test_a_message_that_overlaps_anothers_runs_in_its_turn(driver, stage, 
     assert [text for _, text in await stage.stored(session)] == said
 
 
+@on_each_protocol
 async def test_of_two_gated_calls_and_a_free_one_each_gets_its_own_result(driver, stage):
     allowed, denied, session = uuid.uuid4().int % 10**9, uuid.uuid4().int % 10**9, unique()
     calls = Call("refund", order_id=allowed), Call("refund", order_id=denied), Call("find_order", order_id=3)

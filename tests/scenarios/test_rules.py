@@ -1,4 +1,4 @@
-"""Approval rules and their notices, on every protocol and across a kill."""
+"""Approval rules and their notices, across a kill."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from tests.automation.receiver import receiving
 from tests.scenarios.backend import manifest_of, model
 from tests.scenarios.driver import Approval
 from tests.scenarios.drivers.slack import with_slack
-from tests.scenarios.stage import DRIVERS, Stage
+from tests.scenarios.stage import A_FEW, Stage, all_in_soak
 from tests.support import shop
 from tests.support.daemon import DEADLINE, Daemon, async_wait_until, write_manifest
 from tests.support.replicas import Replicas, replicas_for
@@ -19,14 +19,13 @@ from tests.support.upstream import Call, Say, script
 
 pytestmark = pytest.mark.slow
 
+NAMES = all_in_soak(A_FEW)
 RULES = [
     {"when": "args.order_id >= 3000", "then": "deny", "reason": "That one goes through accounting."},
     {"when": "args.order_id >= 2000", "then": "ask", "reason": "It is an old order."},
     {"then": "allow"},
 ]
 ALLOWED, ASKED, DENIED = (itertools.count(start) for start in (1000, 2000, 3000))
-REDELIVERY = 45
-"""Seconds within which a refused notice is sent again, even if the kill fell within an attempt."""
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +69,15 @@ async def left_waiting(stage, receiver):
         [approval] = await stage.approvals(outcome.session)
         return orders, outcome.session, approval
 
-    tasks = {name: asyncio.create_task(begin(name)) for name in DRIVERS}
+    tasks = {name: asyncio.create_task(begin(name)) for name in NAMES}
     await asyncio.gather(*tasks.values(), return_exceptions=True)
     await async_wait_until(lambda: receiver.posts["waits"])
+    stage.daemon.kill()
+    refusals = receiver.answers.pop("waits")  # while nothing can be posted
+    refused = 100 - len(refusals)
+    await async_wait_until(lambda: len(receiver.posts["waits"]) >= refused)
+    del receiver.posts["waits"][:refused]
     await stage.crash()
-    refusals = receiver.answers.pop("waits")
-    del receiver.posts["waits"][: 100 - len(refusals)]
     return tasks
 
 
@@ -83,7 +85,7 @@ def times_run(stage, *orders):
     return [shop.ledger(stage.daemon.folder).count(f"refund {order}") for order in orders]
 
 
-@pytest.mark.parametrize("name", DRIVERS)
+@pytest.mark.parametrize("name", NAMES)
 async def test_a_call_is_allowed_denied_or_asked_about_across_a_kill(left_waiting, stage, name):
     orders, session, stored = left_waiting[name].result()
     assert (times_run(stage, *orders), stored["reason"]) == ([1, 0, 0], "It is an old order.")
@@ -97,9 +99,9 @@ async def test_a_call_is_allowed_denied_or_asked_about_across_a_kill(left_waitin
     assert "goes through accounting" in results[1]["content"]
 
 
-async def test_the_approvers_are_told_once_of_each_protocols_approval(left_waiting, stage, receiver):
+async def test_the_approvers_are_told_once_of_each_approval(left_waiting, stage, receiver):
     ids = sorted(task.result()[2]["id"] for task in left_waiting.values())
-    await async_wait_until(lambda: len(receiver.posts["waits"]) >= len(ids), REDELIVERY)
+    await async_wait_until(lambda: len(receiver.posts["waits"]) >= len(ids))
     notices = [post.body for post in receiver.posts["waits"]]
     assert sorted(notice["interrupt_id"] for notice in notices) == ids
     addresses = [daemon.url for daemon in stage.daemon] if isinstance(stage.daemon, Replicas) else [stage.daemon.url]

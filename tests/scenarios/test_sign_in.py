@@ -12,13 +12,12 @@ from tests.protocols.opencode import client as opencode
 from tests.scenarios.drivers.mcp import Mcp
 from tests.scenarios.drivers.rest import Rest
 from tests.scenarios.drivers.slack import stand_in, with_slack
-from tests.scenarios.stage import DRIVERS, Stage, unique
+from tests.scenarios.stage import ONE_FOR_EACH_PROTOCOL, Stage, all_in_soak, unique
 from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.oauth_server import OAuthMcpServer, code_on, sign_in
 from tests.support.upstream import Call, Say, script
 
 LINK = re.compile(r"http://[\d.:]+/sign-in/int_\w+")
-VARIANTS = ("acp", "a2a-rest", "anthropic-whole", "chat-whole", "mcp-handshake", "responses-whole")
 ELSEWHERE = {"X-Forwarded-For": "192.0.2.7"}  # a browser that is not known to be the local user's
 
 
@@ -74,7 +73,7 @@ async def shown_by(name, stage, rest):
     return outcome
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.soak] * (n in VARIANTS)) for n in DRIVERS])
+@pytest.mark.parametrize("name", all_in_soak(ONE_FOR_EACH_PROTOCOL))
 async def test_the_link_is_shown_and_the_run_goes_on_after_the_sign_in(name, stage, rest, crm):
     link = LINK.search(repr(await shown_by(name, stage, rest)))[0]
     asked = (await rest.get(f"/interrupts/{link.rpartition('/')[2]}")).json()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenarios.stage import DRIVERS, unique
+from tests.scenarios.stage import DRIVERS, on_each_protocol, unique
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Call, Cut, Hold, HttpError, Say, script
 
@@ -20,16 +20,19 @@ async def test_a_prompt_gets_its_answer_in_a_new_session(driver, backend, stage)
     assert (stage.seen_with(prompt), await stage.statuses(outcome.session)) == ([("user", prompt)], ["completed"])
 
 
+@on_each_protocol
 async def test_a_tools_result_reaches_the_answer(driver, backend):
     outcome = await driver.send(backend.agent, script(Call("find_order", order_id=7), Say("Good news: {result}")))
     assert answer_in(outcome) == "Good news: order 7 has shipped"
 
 
+@on_each_protocol
 async def test_a_sequential_team_answers_as_its_last_member(driver, backend):
     outcome = await driver.send(backend.sequence, script(desk=[Say("a draft")]))
     assert answer_in(outcome) == "clerk says: a draft"
 
 
+@on_each_protocol
 async def test_a_parallel_team_gives_each_members_answer_once(driver, backend):
     one, other = "the tide is coming in", "the wind has turned north"
     text = answer_in(await driver.send(backend.parallel, script(desk=[Say(one)], clerk=[Say(other)])))
@@ -37,6 +40,7 @@ async def test_a_parallel_team_gives_each_members_answer_once(driver, backend):
     assert text.index(one) < text.index(other)
 
 
+@on_each_protocol
 async def test_text_that_is_not_ascii_arrives_and_is_stored_intact(driver, backend, stage):
     prompt = f"안녕하세요 👩‍👩‍👧 one\u2028two\u0085three é {unique()}"
     outcome = await driver.send(backend.agent, prompt)
@@ -66,6 +70,7 @@ async def test_an_approved_tool_runs_once(driver, backend, stage):
     assert (asked, stage.times_run(refund)) == ([refund.prompt, prompt], 1)
 
 
+@on_each_protocol
 async def test_a_rejected_tool_does_not_run_and_the_model_is_told(driver, backend, stage):
     refund = await stage.raise_refund(driver, backend.agent)
     text = answer_in(await refund.answer_on(driver, approved=False))
@@ -75,6 +80,7 @@ async def test_a_rejected_tool_does_not_run_and_the_model_is_told(driver, backen
 
 
 @pytest.mark.parametrize("team", ["sequence", "parallel"])
+@on_each_protocol
 async def test_a_members_approval_is_asked_of_the_client_and_the_team_finishes(driver, backend, stage, team):
     refund = await stage.raise_refund(driver, getattr(backend, team))
     text = answer_in(await refund.answer_on(driver))

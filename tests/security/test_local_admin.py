@@ -16,7 +16,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from tests.protocols.studio.conftest import browser, visit, window  # noqa: F401
+from tests.protocols.studio.elsewhere import browser, visit, window  # noqa: F401
 from tests.security.team import rpc
 from tests.support.daemon import DEADLINE, FORKS, STATE_HOME, child_env, run_cli, write_manifest
 

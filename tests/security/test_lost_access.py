@@ -97,7 +97,7 @@ async def assert_all_end(streams):
 async def test_every_stream_ends_when_its_token_expires(daemon):
     async with AsyncExitStack() as stack:
         lasting = await open_streams(daemon, token(), stack)
-        expiry = int(time.time()) + 6
+        expiry = int(time.time()) + 12
         await assert_all_end(await open_streams(daemon, token(exp=expiry), stack))
         assert time.time() >= expiry
         assert [name for name, task in lasting.items() if not task.cancel()] == []

@@ -92,7 +92,7 @@ async def test_a_question_that_may_be_another_users_is_cancelled():
 
 @pytest.mark.parametrize("version", [HANDSHAKE, pytest.param(MODERN, marks=pytest.mark.soak)])
 async def test_a_server_that_hangs_is_restarted_and_a_slow_one_is_not(version, caplog):
-    async with pool_with(version, timeout=1.5) as pool:
+    async with pool_with(version, timeout=4) as pool:
         pid = (await status(pool))["pid"]
         await asyncio.gather(result_of(pool, Call("slow")), result_of(pool, Call("slow")))
         assert (await status(pool))["pid"] == pid

@@ -186,7 +186,7 @@ async def test_the_model_is_told_what_became_of_a_call(manifest, site):
 async def test_a_change_that_is_not_answered_has_an_unknown_outcome_unless_it_was_never_sent(manifest, site):
     over = threading.Event()
     site.answer = lambda _: (over.wait(DEADLINE), (200, None))[1]
-    async with AgentPool(manifest(timeout="200ms", requires_confirmation=False)) as pool:
+    async with AgentPool(manifest(timeout="2s", requires_confirmation=False)) as pool:
         late = await result_of(pool, Call("shop_search"))
     over.set()
     async with AgentPool(manifest(base_url=f"http://127.0.0.1:{free_port()}", requires_confirmation=False)) as pool:

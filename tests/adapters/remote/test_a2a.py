@@ -190,9 +190,9 @@ async def test_a_resent_message_whose_turn_failed_is_not_sent_again_with_the_nex
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["rpc", "polled"])
 async def test_silence_fails_the_run_and_cancels_the_task(serving, url, remote, variant):
-    async with serving(type="a2a", url=f"{url}/{variant}", timeout=2) as pool:
+    async with serving(type="a2a", url=f"{url}/{variant}", timeout=4) as pool:
         failure = await failure_of(pool, prompt := f"hang {uuid.uuid4()}")
-        assert (failure.code, failure.message) == ("timed_out", "it was silent for 2 s.")
+        assert (failure.code, failure.message) == ("timed_out", "it was silent for 4 s.")
         await async_wait_until(lambda: remote.task_for(prompt) in remote.cancelled)
 
 

@@ -18,6 +18,7 @@ def arguments(tmp_path):
     return ["serve", str(write_manifest(tmp_path, MANIFEST, FILES)), "--protocol", "mcp", "--log-level", "debug"]
 
 
+@pytest.mark.parametrize("mode", [pytest.param("legacy", marks=pytest.mark.soak), "auto"], ids=["handshake", "2026"])
 async def test_a_client_gets_approvals_progress_and_cancellation(arguments, tmp_path, upstream, mode):
     server, said = StdioServerParameters(command=AGENTPOOL, args=arguments, env=child_env()), []
 

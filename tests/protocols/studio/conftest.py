@@ -23,26 +23,30 @@ MISFITS = """() => [...document.querySelectorAll("button, .button, .icon-button,
 expect.set_options(timeout=DEADLINE * 1000)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def daemon(tmp_path_factory, upstream):
     config = write_manifest(tmp_path_factory.mktemp("studio"), MANIFEST, FILES)
     with Daemon(config, "--protocol", "studio", "--protocol", "openai") as daemon:
         yield daemon
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def api(daemon):
     with closing(Api(daemon)) as api:
         yield api
 
 
-@pytest.fixture(scope="module")  # Playwright holds this thread's event loop, which async tests need back
-def browser():
+def launch_chromium():
     chromium = require("chromium", "the tests of Studio drive it")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[*OFFLINE.split(), "--disable-sync"])
         yield browser
         browser.close()
+
+
+@pytest.fixture(scope="package")  # no longer: Playwright holds this thread's event loop, which async tests need back
+def browser():
+    yield from launch_chromium()
 
 
 def open_window(browser, **options):
@@ -51,7 +55,7 @@ def open_window(browser, **options):
     return context.new_page()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def window(browser):
     """Shared, because opening one costs more than most tests do."""
     return open_window(browser)
