@@ -85,8 +85,10 @@ class VectorIndex:
         return await asyncio.to_thread(rank)
 
     async def _table(self) -> TableClause:
-        if (table := self._chosen_table) is None:
-            table = self._chosen_table = await self._database.write(knowledge.choose_vector_table)
+        if self._chosen_table is not None:
+            return self._chosen_table
+        table = await self._database.write(knowledge.choose_vector_table)
+        self._chosen_table = table
         return table
 
     async def _embed(self, texts: Sequence[str], purpose: EmbedInputType) -> Matrix:

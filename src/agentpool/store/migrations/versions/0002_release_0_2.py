@@ -267,7 +267,7 @@ def _split_outbox_addresses() -> None:
             columns["source"], columns["name"] = rest.split(" ", 1)
         else:
             columns = dict(zip(("session_id", "version", "subscription"), address.split(" ", 2), strict=True))
-        return dict.fromkeys(_ADDRESS_COLUMNS) | columns
+        return {name: columns.get(name) for name in _ADDRESS_COLUMNS}
 
     _add_text_columns("outbox", *_ADDRESS_COLUMNS)
     _rewrite("outbox", "number", "kind || ' ' || address", split)
