@@ -96,6 +96,12 @@ def test_a_notices_link_opens_its_approval_and_later_says_how_it_was_decided(inb
     inbox.get_by_role("button", name="Reject").click()
     expect(inbox.get_by_role("article", name="Closed approval")).to_contain_text("Rejected by local: too late")
 
+    [approval] = api.invoke(script(Call("refund", order_id=47)), 202)["approvals"]
+    api.post(f"/approvals/{approval['id']}/approve", arguments={"order_id": 48})
+    inbox.goto(f"{daemon.url}/studio/inbox/{approval['id']}")
+    expect(inbox.get_by_role("article")).to_contain_text("desk asked to run refund")
+    expect(inbox.locator(".excerpt li").last).to_have_text("desk called refundorder_id: 47")
+
 
 def test_a_double_click_approves_one_call(inbox, api):
     runs = [api.invoke(script(Call("refund", order_id=n)), 202) for n in (43, 44)]

@@ -13,6 +13,13 @@ from tests.support.upstream import Call, Hold, script
 
 pytestmark = pytest.mark.slow
 
+LOOPS_ON = """name => {
+    const box = document.querySelector(`[data-step="${name}"]`);
+    const touches = ({ x, y }) => Math.abs(x - box.offsetLeft - box.offsetWidth / 2) < box.offsetWidth / 2 + 2
+        && Math.abs(y - box.offsetTop - box.offsetHeight / 2) < box.offsetHeight / 2 + 2;
+    const returns = edge => [0, edge.getTotalLength()].every(at => touches(edge.getPointAtLength(at)));
+    return [...document.querySelectorAll(".edge")].filter(returns).length;
+}"""
 LOOP = """
     from langgraph.graph import END, START, StateGraph
     from typing_extensions import TypedDict
@@ -86,6 +93,7 @@ def test_rounds_failed_items_and_their_exception_are_shown_on_a_graph_that_zooms
     page = visit(daemon, f"/runs/{run['run_id']}", viewport={"width": 900, "height": 700})
     expect(step(page, "grow/double")).to_contain_text("round 2")
     expect(step(page, "grow/invert")).to_contain_text("1 of 3 failed")
+    assert page.evaluate(LOOPS_ON, "grow/double") == 1
     expect(page.locator(".span .name")).to_contain_text(
         ["double · round 1", "double · round 2", "invert · item 3Failed"]
     )

@@ -58,7 +58,7 @@ def _tool_definition(tool: Any) -> ToolDefinition:
             name = fields.get("name") or fields.get("type")
         case _:
             name = getattr(tool, "name", None)
-    schema = fields.get("parameters") or fields.get("input_schema") or {}
+    schema: dict[str, Any] = fields.get("parameters") or fields.get("input_schema") or {}
     return ToolDefinition(
         name=str(name or "tool"), description=fields.get("description"), parameters_json_schema=schema
     )

@@ -91,7 +91,7 @@ class _BreakpointNodes(Sequence[str]):
         return len(self._names())
 
     def __getitem__(self, index: Any) -> Any:
-        return self._names()[index]
+        return cast(Any, self._names())[index]
 
     def _names(self) -> list[str]:
         requested, graph = breakpoints_of(self._turn.run), self._turn.node.name

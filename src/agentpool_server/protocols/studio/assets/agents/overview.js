@@ -36,5 +36,5 @@ const toolRow = ({ name, description, requires_approval }) =>
   html`<li>
     <code>${name}</code>
     ${requires_approval && html`<${Badge} status="waiting" label="Asks first" />`}
-    <span class="muted">${description}</span>
+    <span class="muted description">${description}</span>
   </li>`;

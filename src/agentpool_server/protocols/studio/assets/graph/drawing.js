@@ -27,11 +27,11 @@ export function GraphView({ outline, name, checkpoints = [], breakpoints, onBrea
   }, []);
 
   // Scroll the graph, and not the page, when another step starts, waits or fails.
-  const scrolledTo = useRef(null);
+  const scrolledTo = useMemo(() => ({ box: null }), [placed]);
   useLayoutEffect(() => {
     const box = frame.current.querySelector(NEEDS_ATTENTION);
-    if (!box || box === scrolledTo.current) return;
-    scrolledTo.current = box;
+    if (!box || box === scrolledTo.box) return;
+    scrolledTo.box = box;
     const [step, view] = [box.getBoundingClientRect(), frame.current.getBoundingClientRect()];
     frame.current.scrollBy(step.x - view.x - (view.width - step.width) / 2, step.y - view.y - (view.height - step.height) / 2);
   });

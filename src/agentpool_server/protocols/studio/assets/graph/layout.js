@@ -4,6 +4,7 @@ import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
 
 const PADDING = 12;
 const TITLE = 36;
+const LOOP = 20;
 
 const widthOf = (text, min, max) => Math.min(Math.max(text.length * 7.5 + min / 2, min), max);
 
@@ -20,8 +21,19 @@ export function layOut({ nodes, edges }, name, direction) {
   for (const box of boxes) graph.setNode(ids.get(box.node.id), box);
   lines.forEach((line, index) => graph.setEdge(ids.get(line.edge.source), ids.get(line.edge.target), line, `e${index}`));
   layout(graph);
+  for (const line of lines)
+    if (line.edge.source === line.edge.target) Object.assign(line, loopAt(graph.node(ids.get(line.edge.source)), line, direction));
   const { width, height } = graph.graph();
   return { name, width, height, boxes, lines };
+}
+
+/** dagre leaves room for an edge from a step to itself, but its points do not return to the step. */
+function loopAt(box, { width = 0, height = 0 }, direction) {
+  const at = (along, away) =>
+    direction === "LR" ? { x: box.x + along, y: box.y + box.height / 2 + away } : { x: box.x + box.width / 2 + away, y: box.y + along };
+  const side = LOOP * 0.7;
+  const label = at(0, LOOP + 2 + (direction === "LR" ? height : width) / 2);
+  return { ...label, points: [at(side, 0), at(side, LOOP), at(-side, LOOP), at(-side, 0)] };
 }
 
 function sizeOf({ kind, label, agent, graph }, direction) {

@@ -14,8 +14,8 @@ import { SignInControls } from "./sign-in.js";
 
 const KINDS = {
   approval: {
-    title: ({ node, tool, message }) =>
-      tool ? html`${node} wants to run <code>${tool}</code>` : escapeInvisible(message),
+    title: ({ node, tool, message, status }) =>
+      tool ? html`${node} ${status === "open" ? "wants" : "asked"} to run <code>${tool}</code>` : escapeInvisible(message),
     Details: ApprovalDetails,
     Controls: ApprovalControls,
   },
@@ -70,12 +70,9 @@ function InterruptCard({ interrupt, About, More }) {
     <header><h2>${title(interrupt)}</h2><span class="muted"><${Time} at=${interrupt.created_at} /></span></header>
     ${About && html`<${About} interrupt=${interrupt} />`}
     <${Details} interrupt=${interrupt} />
+    ${!isOpen && html`<${Decision} interrupt=${interrupt} />`}
     ${More && html`<${More} interrupt=${interrupt} />`}
-    ${!isOpen
-      ? html`<${Decision} interrupt=${interrupt} />`
-      : refusal
-        ? html`<p class="muted">${refusal}</p>`
-        : html`<${Controls} interrupt=${interrupt} answer=${answer} />`}
+    ${isOpen && (refusal ? html`<p class="muted">${refusal}</p>` : html`<${Controls} interrupt=${interrupt} answer=${answer} />`)}
   </article>`;
 }
 

@@ -18,13 +18,15 @@ export const ApprovalContext = ({ interrupt: approval, isOpen }) =>
     ${approval.tool &&
     html`<${Disclosure} class="tool" summary="Other decisions about this tool"><${OtherDecisions} approval=${approval} /><//>`}`;
 
-function Excerpt({ approval: { id, requested_by: user } }) {
+function Excerpt({ approval: { id, requested_by: user, call_id: callId, arguments: proposed } }) {
   const approval = useData(() => get(url`/approvals/${id}`), [id]);
   const line = (who, text) => html`<li><span class="label">${who}</span><p class="plain" dir="auto">${escapeInvisible(text)}</p></li>`;
   const lines = ({ role, node, parts }) =>
     parts.map((part) => {
       const who = role === "user" ? "User" : (node ?? "Assistant");
-      if (part.type === "tool_call") return line(`${who} called ${part.name}`, inlineArguments(part.arguments));
+      // An approver's edit replaces the stored arguments, and this shows what the model asked for.
+      if (part.type === "tool_call")
+        return line(`${who} called ${part.name}`, inlineArguments(part.id === callId ? proposed : part.arguments));
       if (part.type === "tool_result") return line(`${part.name} gave`, asText(part.content));
       return line(who, part.type === "file" ? `File: ${part.name ?? part.media_type}` : part.text);
     });

@@ -4,7 +4,7 @@ import { request } from "../lib/api.js";
 import { Form, Submit, TextField } from "../lib/forms.js";
 import { Link } from "../lib/markdown.js";
 import { html, useState } from "../lib/preact.js";
-import { Button } from "../lib/widgets.js";
+import { Button, Disclosure } from "../lib/widgets.js";
 
 export function SignInControls({ interrupt: { id, arguments: { url, server } }, answer }) {
   const [code, setCode] = useState("");
@@ -27,11 +27,10 @@ export function SignInControls({ interrupt: { id, arguments: { url, server } }, 
       <${Button} kind="primary" onClick=${start}>Sign in to ${server}<//>
       <${Button} onClick=${() => answer({ approved: false })}>Decline<//>
     </div>
-    <details class="by-code">
-      <summary class="hint">No tab opened, or the last page shows a code</summary>
+    <${Disclosure} class="tool by-code" summary="No tab opened, or it shows a code?">
       <${Form} onSubmit=${sendCode} actions=${html`<${Submit}>Send the code<//>`}>
         <p>Open <${Link} href=${url}>the sign-in page<//>, and enter the code that it ends with.</p>
         <${TextField} label="Code" autocomplete="one-time-code" value=${code} onChange=${setCode} />
       <//>
-    </details>`;
+    <//>`;
 }

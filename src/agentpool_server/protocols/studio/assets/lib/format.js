@@ -4,7 +4,7 @@ import { parse } from "./json.js";
 
 const RELATIVE = new Intl.RelativeTimeFormat("en", { numeric: "auto", style: "short" });
 const UNITS = { year: 31_536_000, month: 2_592_000, day: 86_400, hour: 3600, minute: 60 };
-const ORIGINS = { rest: "REST", agui: "AG-UI", a2a: "A2A", acp: "ACP", mcp: "MCP", opencode: "OpenCode", cli: "CLI" };
+const PROTOCOLS = { rest: "REST", agui: "AG-UI", a2a: "A2A", acp: "ACP", mcp: "MCP", opencode: "OpenCode", cli: "CLI" };
 const ROUNDING = { maximumSignificantDigits: 3, maximumFractionDigits: 2, roundingPriority: "morePrecision" };
 
 export const NONE = "–";
@@ -28,7 +28,8 @@ export const secondsBetween = (start, end) => (start && end ? (new Date(end) - n
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const number = (value) => value.toLocaleString("en", ROUNDING);
 export const tokens = (usage) => count(usage.input_tokens + usage.output_tokens, "token");
-export const client = (origin) => ORIGINS[origin] ?? humanize(origin.replace(/^openai/, "OpenAI"));
+export const client = (origin) => kindName(origin.replace(/^openai/, "OpenAI"));
+export const kindName = (kind) => PROTOCOLS[kind] ?? humanize(kind);
 export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 export const truncate = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 export const inlineArguments = (values) =>

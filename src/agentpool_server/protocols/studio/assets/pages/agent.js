@@ -5,7 +5,7 @@ import { OverviewTab } from "../agents/overview.js";
 import { PromptsTab } from "../agents/prompts.js";
 import { get, url } from "../lib/api.js";
 import { useData } from "../lib/data.js";
-import { humanize } from "../lib/format.js";
+import { humanize, kindName } from "../lib/format.js";
 import { html } from "../lib/preact.js";
 import { Loaded } from "../lib/states.js";
 import { Heading, HealthBadge, Tabs, Tag } from "../lib/widgets.js";
@@ -18,7 +18,7 @@ export function AgentPage({ id: name, tab }) {
   const links = Object.fromEntries(Object.keys(TABS).map((key) => [humanize(key), url`#/agents/${name}/${key}`]));
 
   function show([agent, health]) {
-    const title = html`${agent.display_name}<${Tag}>${humanize(agent.kind)}<//><${HealthBadge} health=${health} />`;
+    const title = html`${agent.display_name}<${Tag}>${kindName(agent.kind)}<//><${HealthBadge} health=${health} />`;
     return html`<${Heading} title=${title} about=${agent.description}>
         ${agent.editable && html`<a class="button" href=${url`#/agents/${name}/edit`}>Edit</a>`}
         <a class="button primary" href=${url`#/chat?agent=${name}`}>Chat</a>

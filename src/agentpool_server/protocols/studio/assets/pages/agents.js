@@ -1,6 +1,6 @@
 import { get, getAll, url } from "../lib/api.js";
 import { useData } from "../lib/data.js";
-import { duration, humanize, NONE, percent } from "../lib/format.js";
+import { duration, kindName, NONE, percent } from "../lib/format.js";
 import { Icon } from "../lib/icons.js";
 import { html, useLayoutEffect, useState } from "../lib/preact.js";
 import { Empty, Loaded } from "../lib/states.js";
@@ -13,7 +13,7 @@ const COLUMNS = {
     html`<a class="strong" href=${url`#/agents/${name}`}>${display_name}</a>
       ${status && status !== "active" && html` <${Badge} status=${status} />`}
       <div class="hint clipped">${description}</div>`,
-  Kind: ({ kind }) => html`<${Tag}>${humanize(kind)}<//>`,
+  Kind: ({ kind }) => html`<${Tag}>${kindName(kind)}<//>`,
   Health: figure("health", (health) => html`<${HealthBadge} health=${health} />`),
   Success: figure("statistics", (it) => percent(it.success_rate)),
   "Last run": figure("statistics", (it) => html`<${Time} at=${it.last_run} />`),

@@ -17,10 +17,12 @@ export function ModelRequest({ runId, id }) {
         ${it.prompt_version && html`<span>Prompt version ${it.prompt_version}</span>`}
         ${it.finish_reason && html`<span>Finish reason: ${it.finish_reason}</span>`}
         ${it.is_estimate && html`<span>The provider reported no usage, so this is an estimate</span>`}
-        <${CopyButton} text=${JSON.stringify(it, null, 2)} label="Copy the request as JSON" />
       </p>
       <div class="pair">
-        <section class="stack" aria-label="Sent"><h3>Sent</h3><${Sent} request=${it} /></section>
+        <section class="stack" aria-label="Sent">
+          <div class="bar"><h3>Sent</h3><${CopyButton} text=${JSON.stringify(it, null, 2)} label="Copy the request as JSON" /></div>
+          <${Sent} request=${it} />
+        </section>
         <section class="stack" aria-label="Received">
           <h3>Received</h3>
           ${it.output.length ? it.output.map(showItem) : html`<p class="hint">Nothing arrived.</p>`}
