@@ -266,7 +266,7 @@ def _split_outbox_addresses() -> None:
             rest, columns = _split_node(address)
             columns["source"], columns["name"] = rest.split(" ", 1)
         else:
-            columns = dict(zip(("session_id", "version", "subscription"), address.split(" ", 2), strict=True))
+            columns = dict[str, str](zip(("session_id", "version", "subscription"), address.split(" ", 2), strict=True))
         return {name: columns.get(name) for name in _ADDRESS_COLUMNS}
 
     _add_text_columns("outbox", *_ADDRESS_COLUMNS)
