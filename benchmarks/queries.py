@@ -32,6 +32,7 @@ from sqlalchemy import MetaData, NullPool, create_engine
 
 sys.path.append(str(HERE.parent))
 
+import agentpool.store.postgres  # noqa: F401  It makes the migrations' partial indexes partial on PostgreSQL.
 from agentpool.store import migrations
 from agentpool.store.location import database_at
 from agentpool.store.search import index_backlog

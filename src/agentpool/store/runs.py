@@ -299,11 +299,11 @@ def _conditions(
     conditions = filters_on(runs, **equal)
     if phrase is not None:
         if (session_ids := search.candidate_sessions(connection, caller, phrase)) is not None:
-            in_sessions = (
-                select(runs.c.number).where(is_among(connection, runs.c.session_id, session_ids)).correlate(None)
-            )
+            numbers = select(runs.c.number).correlate(None)
             # Only a completed run's prompt and answer are sure to be in a transcript, and so in the index.
-            conditions.append((runs.c.status != "completed") | runs.c.number.in_(in_sessions))
+            unindexed = numbers.where(runs.c.workspace == caller.workspace, runs.c.status != "completed")
+            indexed = numbers.where(is_among(connection, runs.c.session_id, session_ids))
+            conditions.append(runs.c.number.in_(indexed.union_all(unindexed)))
         conditions.append(_contains(runs.c.prompt, phrase) | _contains(_answer_text(connection), phrase))
     if since is not None:
         conditions.append(runs.c.created_at >= since)

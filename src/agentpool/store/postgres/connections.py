@@ -46,7 +46,11 @@ _DEFAULTS = {
     "target_session_attrs": "read-write",
     "tcp_user_timeout": "5000",
 }
-_SETTINGS = f"SET idle_in_transaction_session_timeout = '{IDLE_TIMEOUT}s'; SET tcp_user_timeout = '{IDLE_TIMEOUT}s'"
+_SETTINGS = (
+    f"SET idle_in_transaction_session_timeout = '{IDLE_TIMEOUT}s'; SET tcp_user_timeout = '{IDLE_TIMEOUT}s'; "
+    # With the defaults, which suit spinning disks, a search reads a whole table on several cores instead of an index.
+    "SET random_page_cost = 1.1; SET max_parallel_workers_per_gather = 0"
+)
 
 
 def parse_url(text: str) -> URL:
