@@ -99,7 +99,9 @@ def sign_in(page, key):
     return page
 
 
-def say(page, text):
+def say(page, text, *, steers=False):
+    """Unless it `steers`, wait until the page knows that the last run is over, which is after its text has come."""
+    expect(page.get_by_placeholder("Add to your request while it runs")).to_have_count(int(steers))
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
 

@@ -6,7 +6,7 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from tests.protocols.studio.conftest import sign_in
+from tests.protocols.studio.conftest import go, sign_in
 from tests.support.daemon import DEADLINE
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Hold, Say, script
@@ -94,7 +94,7 @@ def test_an_expired_sign_in_leads_back_to_the_form(visit, daemon):
     page = sign_in(visit(daemon, "/inbox", allow="status of 401"), "key-of-fay")
     expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
     page.context.clear_cookies()
-    page.get_by_role("link", name="Runs").click()
+    go(page, "/runs")  # not by its link, which is gone if a request of the inbox is refused first
     expect(page.get_by_role("heading", name="Sign in to Studio")).to_be_visible()
 
 
@@ -146,7 +146,7 @@ def test_an_approval_for_a_role_is_answered_by_that_role_alone(visit, daemon):
 @pytest.mark.soak
 def test_a_chat_goes_on_by_itself_after_a_crash(visit, daemon, upstream):
     hold = Hold("so far")
-    page = sign_in(visit(daemon, "/chat", allow="net::ERR_"), "key-of-ann")
+    page = sign_in(visit(daemon, "/chat", allow="net::ERR_|status of 409"), "key-of-ann")
     page.get_by_label("Message").fill(script(hold))
     page.keyboard.press("Enter")
     expect(page.locator(".prose")).to_have_text("so far")
@@ -160,5 +160,6 @@ def test_a_chat_goes_on_by_itself_after_a_crash(visit, daemon, upstream):
     daemon.restart()
     expect(page.get_by_text("Reconnecting")).to_be_hidden()
     expect(page.locator(".prose")).to_have_text(["so far and the rest"])
-    page.get_by_role("button", name="Send").click()
+    expect(page.get_by_role("button", name="Regenerate")).to_be_visible()
+    page.get_by_role("button", name="Send").click()  # it was meant to steer the run, which now refuses it
     expect(page.locator(".prose")).to_have_text(["so far and the rest", "desk says: Still there?"])
