@@ -8,6 +8,8 @@ from tests.soak.jobs import ENDED
 from tests.soak.tools import APPROVER, EFFECTS
 
 NANO = 10**9
+WAKING_SECONDS = 3
+"""Within this time, a daemon that wakes charges the requests that it had under way."""
 
 
 class Evidence:
@@ -26,6 +28,12 @@ class Evidence:
         self.recoveries = dict(pool.query("SELECT id, recoveries FROM runs"))
         self.charges = dict(pool.query("SELECT run_id, count(*) FROM ledger GROUP BY run_id"))
         self.dearest = dict(pool.query('SELECT "user", max(cost) FROM ledger GROUP BY "user"'))
+        self.charged_on_waking = Counter()
+        """By user: the cost of the requests whose reservations had lapsed in a long freeze, one for each run."""
+        for run_id, woke_at in pool.wakings:
+            since, until = int(woke_at * 1e6), int((woke_at + WAKING_SECONDS) * 1e6)
+            charges = f"ledger WHERE run_id = '{run_id}' AND at BETWEEN {since} AND {until}"
+            self.charged_on_waking.update(dict(pool.query(f'SELECT "user", cost FROM {charges} ORDER BY at LIMIT 1')))
         of_living = f"processes.id = process_id AND pid IN {tuple(daemon.pid for daemon in pool.daemons)}"
         self.reservations = pool.query(f"SELECT name, pid FROM reservations, processes WHERE {of_living}")
         self.endings, self.messages = {}, {}
@@ -74,6 +82,7 @@ def figures(evidence):
             "approvals answered": sum(bool(order.answered_at) for job in jobs for order in job.orders),
             "steering messages": sum(len(job.steered) for job in jobs),
             "budgets spent": sum(budget["spent"] >= budget["limit"] for budget in evidence.budgets.values()),
+            "budgets passed by a daemon that woke": sum(_excess(evidence, user) > 0 for user in evidence.budgets),
         }
     )
     return counts
@@ -156,9 +165,15 @@ def _has_spent(evidence, user):
     return budget is not None and budget["spent"] >= budget["limit"]
 
 
+def _excess(evidence, user):
+    """What a user has spent beyond their budget and one request."""
+    budget = evidence.budgets[user]
+    return round((budget["spent"] - budget["limit"]) * NANO) - evidence.dearest.get(user, 0)
+
+
 def _check_budgets(evidence):
     for user, budget in evidence.budgets.items():
-        if round((budget["spent"] - budget["limit"]) * NANO) > evidence.dearest.get(user, 0):
+        if _excess(evidence, user) > evidence.charged_on_waking[user]:
             yield f"{user} spent ${budget['spent']} of ${budget['limit']}, which is more than one request over"
     if evidence.reservations:
         yield f"{len(evidence.reservations)} reservations are left, such as {evidence.reservations[0]}"

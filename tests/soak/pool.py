@@ -52,6 +52,8 @@ class SoakPool:
     def __init__(self, folder, seed, postgres=None):
         folder.mkdir(parents=True)
         self.folder = folder
+        self.wakings = []
+        """Each run that a daemon held through a long freeze, with the time at which the daemon woke."""
         self.kind = "postgres" if postgres else "sqlite"
         self.jobs = {}
         self.model = SoakModel(self.jobs)
@@ -161,6 +163,8 @@ class SoakPool:
                 print(time.time(), fault, pid, *running, file=file)
             if fault != "kill":
                 time.sleep(seconds)
+            if fault == "long freeze":
+                self.wakings += [(run_id, time.time()) for run_id in running]
         finally:
             if fault != "kill":
                 os.kill(pid, signal.SIGCONT)
