@@ -1,11 +1,14 @@
 """A webhook receiver on loopback. Like Discord, it refuses a `content` of over 2,000 characters."""
 
 import json
+import socket
 import threading
 from collections import defaultdict
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+
+from tests.support.daemon import DEADLINE, wait_until
 
 ALWAYS_DOWN = [(503, {})] * 1000
 """Answers that outlast the retries, however slowly a test goes on."""
@@ -25,6 +28,22 @@ class Receiver(ThreadingHTTPServer):
         """By path, without its slash. Those that were refused count too."""
         self.answers = defaultdict(list)
         """By path: the statuses and headers of its next answers."""
+        self._open = set()
+
+    def process_request(self, request, client_address):
+        self._open.add(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request):
+        super().close_request(request)
+        self._open.discard(request)
+
+    def settle(self):
+        """Wait until every connection so far has been dealt with. They are accepted in order, so ours is the last."""
+        with socket.create_connection(self.server_address, DEADLINE) as last:
+            last.shutdown(socket.SHUT_WR)
+            last.recv(1)
+        wait_until(lambda: not self._open)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -73,10 +73,8 @@ async def left_waiting(stage, receiver):
     await asyncio.gather(*tasks.values(), return_exceptions=True)
     await async_wait_until(lambda: receiver.posts["waits"])
     stage.daemon.kill()
-    refusals = receiver.answers.pop("waits")  # while nothing can be posted
-    refused = 100 - len(refusals)
-    await async_wait_until(lambda: len(receiver.posts["waits"]) >= refused)
-    del receiver.posts["waits"][:refused]
+    receiver.settle()
+    del receiver.answers["waits"], receiver.posts["waits"]  # while nothing can be posted
     await stage.crash()
     return tasks
 
