@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from agentpool import AgentPool, open_files
 from agentpool.cancellation import in_background
-from agentpool.errors import Unavailable
+from agentpool.errors import NotFound, Unavailable
 from agentpool.store import schema, sessions, sqlite
 from agentpool.store.database import wait_for_database
 from agentpool_server import daemon
@@ -102,6 +102,29 @@ async def test_writes_that_wait_out_an_outage_keep_their_order(tmp_path, monkeyp
                 await async_wait_until(lambda: database.is_unreachable)
             await asyncio.gather(first, database.write(lambda _: order.append(2)))
     assert order == [1, 2]
+
+
+async def test_an_outage_lasts_until_every_waiting_write_is_done(tmp_path, monkeypatch):
+    """A write that fails for its own reason makes the others run singly, so the file can take some and not all."""
+    monkeypatch.setattr(sqlite, "LOCKED_AFTER", 0.05)
+    monkeypatch.setattr(sqlite, "RETRY_INTERVAL", 0.01)
+    disk_full = sqlite3.OperationalError("database or disk is full")
+    disk_full.sqlite_errorcode = sqlite3.SQLITE_FULL
+    errors = [disk_full]
+
+    def large_write(_):
+        if errors:
+            raise errors.pop()
+
+    async with sqlite.SqliteDatabase(tmp_path / "pool.db") as database:
+        async with locked(database):
+            with wait_for_database():
+                refused, large = database.write(sessions.get, LOCAL, "unknown"), database.write(large_write)
+            with pytest.raises(Unavailable):  # by now the two are waiting
+                await database.write(sessions.create, LOCAL)
+        with pytest.raises(NotFound):
+            await refused
+        await asyncio.wait_for(large, DEADLINE)
 
 
 async def test_a_command_gives_up_on_a_file_that_stays_locked(tmp_path, monkeypatch):

@@ -164,7 +164,7 @@ class SqliteDatabase(Database):
         probes = [DatabaseJob(self._write_probe, "write")] if self._has_free_space() else []
         if batch or probes:
             self._commit(connection, batch + probes)
-        if probes and not probes[0].error:
+        if probes and not (probes[0].error or self._paused):  # only an outage's retries run paused jobs
             logger.warning("The database takes writes again after %.1f s", time.monotonic() - self._outage_began)
             self._outage = None
             self._wait_for_locks(LOCKED_AFTER)
