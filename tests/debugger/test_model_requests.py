@@ -28,7 +28,7 @@ AUTH = {
         {"key": "bob-key", "user": "bob"},
     ]
 }
-GUARDS = "def censor(reply, context):\n    return 'censored'\n"
+GUARDS = "def censor(reply, context):\n    return 'censored'\n\ndef count(reply, context):\n    return 1234\n"
 
 
 @pytest.fixture
@@ -202,6 +202,14 @@ async def test_runs_are_found_by_their_input_or_their_answer(open_shop, new_stor
     for phrase, runs in expected.items():
         assert [run["run_id"] for run in await shop.ann.items("/runs", q=phrase)] == [run["run_id"] for run in runs]
     assert await shop.bob.items("/runs", q="coffee") == []
+
+
+@postgres_in_soak
+async def test_a_search_reads_an_answer_that_is_a_number(open_shop, new_store):
+    shop = await open_shop(new_store().url, middleware=[{"after": "guards.count"}])
+    run = await shop.ann.invoke("How many?")
+    await shop.ann.invoke("Grüße", session_id=run["session_id"])
+    assert [len(await shop.ann.items("/runs", q=phrase)) for phrase in ("1234", "GRÜ")] == [2, 1]
 
 
 async def test_text_that_middleware_withheld_is_not_stored(open_shop):

@@ -325,7 +325,7 @@ def _conditions(
 def _answer_text(connection: Connection) -> ColumnElement[str]:
     """A run's answer, as JSON if it is structured."""
     if connection.dialect.name == "sqlite":
-        return func.json_extract(runs.c.reply, "$.content", type_=Text)
+        return func.json_extract(runs.c.reply, "$.content").cast(Text)  # REGEXP fails on a number
     without_nul = func.replace(type_coerce(runs.c.reply, Text), r"\u0000", r"\u0020")  # PostgreSQL's JSON has no NUL
     return without_nul.cast(JSON)["content"].as_string()
 
