@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -57,6 +57,16 @@ def late_notice(late: Iterable[Interrupt]) -> str:
         f"Approval {interrupt_id} was already {status}, so your reply did not change it."
         for interrupt_id, status in statuses.items()
     )
+
+
+def conflict_notice(late: Iterable[Interrupt], answers: Mapping[str, Answer]) -> str:
+    """Reports the late answers that differ from the stored ones. A repeated answer needs no notice."""
+
+    def differs(closed: Interrupt) -> bool:
+        stored, sent = closed.answer or Answer(approved=False), answers[closed.id]
+        return (stored.approved, stored.value, stored.arguments) != (sent.approved, sent.value, sent.arguments)
+
+    return late_notice(filter(differs, late))
 
 
 def approvals_shown_in(message: Message) -> dict[str, str]:

@@ -73,10 +73,23 @@ async def test_a_client_whose_interrupt_was_answered_elsewhere_catches_up(connec
     (second,) = (await http.post(f"/api/v1/approvals/{asked['id']}/approve")).json()["approvals"]
     seen = await agent.run(resume=[resolved(asked, approved=False)])
     assert [interrupt["id"] for interrupt in seen.interrupts] == [second["id"]]
+    notice = seen.of("TEXT_MESSAGE_CONTENT")[0]
+    assert notice["delta"] == f"Approval {asked['id']} was already approved, so your reply did not change it."
     await http.post(f"/api/v1/approvals/{second['id']}/approve")
     seen = await agent.run(resume=[resolved(second, approved=True)])
     assert ("Both done." in seen.answer, refunds()) == (True, [1, 2])
-    assert {m["id"]: m for m in (await reload(agent))["messages"]} == {m["id"]: m for m in seen.messages}
+    held = {m["id"]: m for m in seen.messages if m["id"] != notice["messageId"]}  # the same answer gets no notice
+    assert {m["id"]: m for m in (await reload(agent))["messages"]} == held
+
+
+async def test_a_client_is_told_which_of_its_answers_came_too_late(connect, refunds, http):
+    seen = await (agent := connect()).run(script(Calls(refund(1), refund(2)), Say("Done.")))
+    one, two = sorted(seen.interrupts, key=lambda asked: asked["metadata"]["arguments"]["order_id"])
+    await http.post(f"/api/v1/approvals/{one['id']}/approve")
+    seen = await agent.run(resume=[resolved(one, approved=True, editedArgs={"order_id": 9}), cancelled(two)])
+    notice = seen.of("TEXT_MESSAGE_CONTENT")[0]["delta"]
+    assert (one["id"] in notice, two["id"] in notice, seen.answer, refunds()) == (True, False, "Done.", [1])
+    assert (await agent.run("thanks")).answer == "desk says: thanks"
 
 
 async def test_a_client_that_lost_half_an_answer_gets_only_the_rest(connect, http, upstream, reload):
@@ -85,8 +98,8 @@ async def test_a_client_that_lost_half_an_answer_gets_only_the_rest(connect, htt
     await http.post(f"/api/v1/approvals/{asked['id']}/approve", json={"wait": False})
     await async_wait_until(lambda: upstream.is_holding(hold))
     upstream.release(hold)
-    *earlier, last = (await agent.run(resume=[cancelled(asked)])).messages
-    seen = await agent.run(messages=[*earlier, {**last, "content": "so f"}], resume=[cancelled(asked)])
+    *earlier, last = (await agent.run(resume=(again := [resolved(asked, approved=True)]))).messages
+    seen = await agent.run(messages=[*earlier, {**last, "content": "so f"}], resume=again)
     assert (seen.answer, seen.messages) == ("so far and the rest", (await reload(agent))["messages"])
 
 

@@ -11,6 +11,7 @@ import jsonpatch
 from ag_ui import core as ag
 
 from agentpool import events as ev
+from agentpool.ids import new_id
 from agentpool.interrupts import Interrupt
 from agentpool.messages import Reply, Usage
 from agentpool.records import Cursor, Run
@@ -39,8 +40,9 @@ class AguiConverter(EventConverter):
     joins_deltas = True
     inlines_files_up_to = MAX_INLINE_SIZE
 
-    def __init__(self, body: ag.RunAgentInput, run: Run, caller: Caller, state: Any) -> None:
-        """`state` is the shared state at the start of the segment."""
+    def __init__(self, body: ag.RunAgentInput, run: Run, caller: Caller, state: Any, notice: str = "") -> None:
+        """`state` is the shared state at the start of the segment. A `notice` is sent first, as a message."""
+        self._notice = notice
         self._body = body
         self._run = run
         self._caller = caller
@@ -53,7 +55,8 @@ class AguiConverter(EventConverter):
 
     def start(self) -> bytes:
         snapshot = [] if self._state is None else [ag.StateSnapshotEvent(snapshot=self._state)]
-        return frames(run_started(self._body), *snapshot)
+        started = frames(run_started(self._body), *snapshot)
+        return started + self._write_notice(f"{new_id('msg')}-notice", self._notice) if self._notice else started
 
     def convert(self, event: ev.Event, cursor: Cursor) -> bytes:
         subagent = None if event.session_id == self._run.session_id else event.session_id
@@ -121,9 +124,12 @@ class AguiConverter(EventConverter):
         own, others = split_by_answerer(event.interrupts, self._caller)
         written = self._steps.close(own, is_waiting=True)
         if others:
-            notice = ev.TextDelta(event.session_id, f"{others[0].id}-notice", waiting_notice(others))
-            written += self._messages.write_delta(notice, None) + self._messages.close_all()
+            written += self._write_notice(f"{others[0].id}-notice", waiting_notice(others))
         return written + self._finish(write_outcome(own), usage=self._usage(event.usage))
+
+    def _write_notice(self, message_id: str, text: str) -> bytes:
+        notice = ev.TextDelta(self._run.session_id, message_id, text)
+        return self._messages.write_delta(notice, None) + self._messages.close_all()
 
     def _write_links(self, ending: ev.RunCompleted) -> bytes:
         """An assistant's message has only text, so links to its files are added to that."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ag_ui import core as ag
@@ -28,6 +29,7 @@ from agentpool_server.protocols.agui.messages import (
     write_outcome,
     write_state,
 )
+from agentpool_server.shared.chat_approvals import conflict_notice
 from agentpool_server.shared.files import MAX_INLINE_SIZE
 from agentpool_server.shared.sessions import find_session, interrupt_in, interrupts_to_answer
 from agentpool_server.shared.streams import EventStream, finished_stream
@@ -83,30 +85,40 @@ class AguiThread:
         last = None if answered else next((_comparable(m) for m in reversed(stored) if m.role == "user"), None)
         return any(m.role == "user" and _comparable(m) not in (by_id.get(m.id), last) for m in request.latest)
 
-    async def resume(self, entries: Sequence[ag.ResumeEntry], request: RunRequest) -> tuple[Run, Cursor | None] | None:
-        """Submit the answers, and return their run and the cursor to follow it from.
+    async def resume(
+        self, entries: Sequence[ag.ResumeEntry], request: RunRequest
+    ) -> tuple[Run, Cursor | None, str] | None:
+        """Submit the answers, and return their run, the cursor to follow it from, and a notice of those too late.
 
         Returns None if there is no run to follow: a new message supersedes it, or the interrupts are unknown.
 
         Raises:
             NotFound, InvalidRequest: None of the answers was submitted.
         """
-        interrupts, answers = await self._read_entries(entries)
+        interrupts, answers, late_answers = await self._read_entries(entries)
+        late = [interrupt for interrupt in interrupts if interrupt.id in late_answers]
         if await self.is_new(request):
             if any(answer.approved for answer in answers.values()):
                 raise InvalidRequest("resume: Send the answers first, and the new message in the next run.")
             return None
+        if not interrupts:
+            return None
         if not answers:  # someone else answered first, so this client follows the run from its start
-            return (await self.service.runs.get(self.caller, interrupts[-1].run_id), None) if interrupts else None
+            run = await self.service.runs.get(self.caller, interrupts[-1].run_id)
+            return run, None, conflict_notice(late, late_answers)
         if request.options.state is not None:
             await self.service.sessions.update(self.caller, self.session.id, state=request.options.state)
         segment = await self.service.runs.answer_open(self.caller, answers)
-        return segment.run, segment.after if len(segment.late) < len(answers) else None
+        notice = conflict_notice([*late, *segment.late], late_answers | answers)
+        return segment.run, segment.after if len(segment.late) < len(answers) else None, notice
 
-    async def _read_entries(self, entries: Sequence[ag.ResumeEntry]) -> tuple[list[Interrupt], dict[str, Answer]]:
-        """The interrupts that the entries name, and the answers to those that are open."""
+    async def _read_entries(
+        self, entries: Sequence[ag.ResumeEntry]
+    ) -> tuple[list[Interrupt], dict[str, Answer], dict[str, Answer]]:
+        """The interrupts that the entries name, the answers to those that are open, and the other answers."""
         interrupts: dict[str, Interrupt] = {}
         answers: dict[str, Answer] = {}
+        late_answers: dict[str, Answer] = {}
         for entry in entries:
             if entry.interrupt_id in interrupts:
                 raise InvalidRequest(f"resume: {entry.interrupt_id} is answered twice.")
@@ -118,7 +130,10 @@ class AguiThread:
             interrupts[interrupt.id] = interrupt
             if interrupt.is_open:
                 answers[interrupt.id] = read_answer(entry, interrupt)
-        return list(interrupts.values()), answers
+            else:
+                with suppress(InvalidRequest):  # any payload lets a client catch up
+                    late_answers[interrupt.id] = read_answer(entry, interrupt)
+        return list(interrupts.values()), answers, late_answers
 
     async def _merge_children(
         self, session_id: str, messages: _AttributedMessages, run_ids: Collection[str | None]
@@ -157,8 +172,8 @@ async def serve_run(service: PoolService, request: Request) -> Response:
         for entry in body.resume or ():
             require_cancelled(entry)
     elif body.resume and (resumed := await thread.resume(body.resume, run_request)):
-        run, after = resumed
-        converter = AguiConverter(body, run, caller, state if after else stored_state)
+        run, after, notice = resumed
+        converter = AguiConverter(body, run, caller, state if after else stored_state, notice)
         return EventStream(runner, run, converter, after=after, owns=False)
     # Repeating the message that started a waiting run must not reject that run's interrupts.
     if not run_request.latest or (thread and await thread.is_waiting() and not await thread.is_new(run_request)):

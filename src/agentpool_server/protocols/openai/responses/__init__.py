@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -46,7 +46,7 @@ from agentpool_server.protocols.openai.responses.stored import (
     resolve_references,
     store_instructions,
 )
-from agentpool_server.shared.chat_approvals import TextReplyReader, interrupt_prompt, late_notice, without_approvals
+from agentpool_server.shared.chat_approvals import TextReplyReader, conflict_notice, interrupt_prompt, without_approvals
 from agentpool_server.shared.inputs import as_auxiliary, is_auxiliary
 from agentpool_server.shared.sessions import find_session, interrupt_in
 from agentpool_server.shared.streams import SegmentEvents
@@ -218,7 +218,7 @@ class ResponseStarter:
         answers = {interrupt.id: _read_answer(interrupt, by_id[interrupt.id]) for interrupt in interrupts}
         segment = await self._runner.answer_open(self._caller, answers)
         items = [{"id": f"mcpr_{response.approval_request_id}", **response.model_dump()} for response in sent]
-        return self._response(segment, items, _conflict_notice(segment, answers))
+        return self._response(segment, items, conflict_notice(segment.late, answers))
 
     async def _answer_with_text(self, sent: Sequence[Message]) -> tuple[StoredResponse, RunSegment] | None:
         """Read the last message as a reply, as Chat Completions does. Returns None if it is an ordinary message."""
@@ -233,7 +233,7 @@ class ResponseStarter:
         segment = await reply.submit(self._runner, self._caller)
         notice = UNCLEAR_REPLY
         if reply.answer:
-            notice = _conflict_notice(segment, {interrupt.id: reply.answer for interrupt in reply.interrupts})
+            notice = conflict_notice(segment.late, {interrupt.id: reply.answer for interrupt in reply.interrupts})
         return self._response(segment, [item for _, item in items_of(sent[-1:], with_data=False)], notice)
 
     async def _check_closed(self, followed: Sequence[ApprovalResponse]) -> None:
@@ -320,16 +320,6 @@ def _read_answer(interrupt: Interrupt, response: ApprovalResponse) -> Answer:
     if interrupt.is_open and not answer.approved:
         raise InvalidRequest(f"{interrupt.id} is a question. Give the reply as the reason, or set approve to false.")
     return answer
-
-
-def _conflict_notice(segment: RunSegment, answers: Mapping[str, Answer]) -> str:
-    """Reports the late answers that differ from the stored ones. A repeated answer needs no notice."""
-
-    def differs(closed: Interrupt) -> bool:
-        stored, sent = closed.answer or Answer(approved=False), answers[closed.id]
-        return (stored.approved, stored.value) != (sent.approved, sent.value)
-
-    return late_notice(filter(differs, segment.late))
 
 
 def _count_follower(note: dict[str, Any] | None) -> dict[str, Any] | None:
