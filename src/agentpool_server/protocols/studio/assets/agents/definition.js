@@ -47,7 +47,7 @@ const binder = (object, onChange) => (key) => ({
   onChange: (value) => onChange({ ...object, [key]: value }),
 });
 
-/** `fields` began as `definitionFields` a definition. The children are further actions. */
+/** `fields` began as the `definitionFields` of a definition. The children are further actions. */
 export function DefinitionForm({ fields, onChange, isNew, hasWebhook, onSave, children }) {
   const choices = useData(() => Promise.all([getAll("/tools"), get("/agent-builder/models")]), []);
   const [webhook, setWebhook] = useState(""); // a secret, so it is no part of the draft
