@@ -176,6 +176,15 @@ async def test_a_strangers_guesses_behind_the_same_proxy_lock_out_no_strong_cred
     assert [answer.status_code for answer in answers] == [401, 429, 429, 200]
 
 
+@pytest.mark.filterwarnings("ignore:The HMAC key")
+@pytest.mark.parametrize(("secret", "status"), [("short", 429), (JWT_SECRET, 200)], ids=["short", "long"])
+async def test_an_address_that_keeps_failing_cannot_go_on_guessing_the_secret_of_tokens(secret, status):
+    ask = daemon_with({"jwt": {"secret": secret, **US}}, rate_limits={"failed_auth": "1/hour"})
+    signed = token(secret)
+    assert [(await ask(each)).status_code for each in ("guess", signed)] == [401, status]
+    assert (await ask(signed, peer="192.0.2.7")).status_code == 200
+
+
 @pytest.mark.parametrize(
     ("server", "complaint"),
     [

@@ -43,7 +43,7 @@ SUBPROTOCOL = "bearer"
 
 MAX_KNOWN_CREDENTIALS = 10_000
 STRONG_CREDENTIAL_LENGTH = 32
-"""A key this long counts as one that cannot be guessed. Stored keys and JWTs are longer."""
+"""A key or a JWT's shared secret of this length counts as one that cannot be guessed. Stored keys are longer."""
 RECHECK_INTERVAL = 10
 """Seconds between checks of an open connection's JWT, or of a credential that a custom function accepted."""
 STORED_KEY_RECHECK_INTERVAL = 0.5
@@ -97,7 +97,7 @@ class Authenticator:
                 await self._failures.check(quota)
         except TooManyRequests:
             # Without the connection the custom function, which may check a password, is not asked.
-            strong = [credential for credential in credentials if len(credential) >= STRONG_CREDENTIAL_LENGTH]
+            strong = [credential for credential in credentials if self._is_strong(credential)]
             if not (strong and (caller := await self.identify(strong, None))):
                 raise
             return caller
@@ -135,6 +135,12 @@ class Authenticator:
                     raise Unauthenticated(f"A user's name may not start with '{END_USER_PREFIX}'.", INVALID_TOKEN)
                 return caller
         return None
+
+    def _is_strong(self, credential: str) -> bool:
+        """A JWT, which has three parts, is as easy to guess as the shared secret that signs it."""
+        secret = self.config.jwt.secret if self.config and self.config.jwt else None
+        guessed = secret if secret and credential.count(".") >= 2 else credential
+        return min(len(credential), len(guessed)) >= STRONG_CREDENTIAL_LENGTH
 
     def _apply_manifest(self) -> None:
         manifest = self._manifest()
