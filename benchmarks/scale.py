@@ -158,10 +158,20 @@ def waiting(bench: Bench) -> Iterator[Figure]:
                     raise BadReply(run)
         return rss_mib([daemon.pid])
 
-    with bench.daemon("waiting.db") as daemon:
+    def cost(daemon: Server) -> float:
+        return _cost(
+            daemon, "/api/v1/agents/gated/invoke", {"input": "tool=1"}, lambda run: run["status"] == "waiting", 10
+        )
+
+    with bench.daemon("waiting.db") as daemon, bench.daemon("few-waiting.db") as few:
         early, late = asyncio.run(leave_waiting(daemon, 300)), asyncio.run(leave_waiting(daemon, 700))
+        asyncio.run(leave_waiting(few, 100))
+        stores.add_waiting_runs(bench.folder / "waiting.db", 20_000)
+        stores.wait_until_indexed(bench.folder / "waiting.db")
+        ratio = _ratio(partial(cost, few), partial(cost, daemon))
     # The limit is what SQLite's cache of 2 MiB can add as it fills.
     yield Figure("Memory for each run that waits for an approval", (late - early) * 1024 / 700, 3, "KiB")
+    yield Figure("CPU for a run that waits beside 20,000 others, against 100", ratio, 1.25, "x")
 
 
 def growth(bench: Bench) -> Iterator[Figure]:
@@ -226,6 +236,7 @@ def sessions(bench: Bench) -> Iterator[Figure]:
     with bench.daemon("few.db") as few, bench.daemon("many.db") as many:
         stores.add_sessions(bench.folder / "few.db", 100)
         stores.add_sessions(bench.folder / "many.db", 100_000)
+        stores.wait_until_indexed(bench.folder / "many.db")
 
         def turn(daemon: Server) -> Callable[[], float]:
             return lambda: drive("turn", replace(TURN, requests=10), daemon).cpu_ms_per_request

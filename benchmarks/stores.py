@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
+import time
 from contextlib import closing
 from datetime import date
 from pathlib import Path
@@ -17,6 +18,25 @@ def add_sessions(database: Path, total: int) -> None:
         copy_rows(connection, "runs", ("id", run), copies, id="id || n", session_id="session_id || n")
         copy_rows(connection, "messages", ("run_id", run), copies, session_id="session_id || n", run_id="run_id || n")
         copy_rows(connection, "events", ("run_id", run), copies, run_id="run_id || n")
+
+
+def add_waiting_runs(database: Path, total: int) -> None:
+    """Copy a run that waits, with its session and its approval, until there are `total`."""
+    with closing(sqlite3.connect(database)) as connection, connection:
+        waiting = "SELECT session_id, id, count(*) OVER () FROM runs WHERE status = 'waiting'"
+        session, run, stored = connection.execute(waiting).fetchone()
+        copies, renamed = total - stored, {"id": "id || n", "session_id": "session_id || n"}
+        copy_rows(connection, "sessions", ("id", session), copies, id="id || n", updated_at="updated_at - n")
+        copy_rows(connection, "runs", ("id", run), copies, **renamed)
+        copy_rows(connection, "interrupts", ("run_id", run), copies, run_id="run_id || n", **renamed)
+
+
+def wait_until_indexed(database: Path) -> None:
+    """Wait until the daemon has added the copied rows to its search index, or that work would be measured too."""
+    behind = " UNION ALL ".join(f"SELECT 1 FROM {table} WHERE is_indexed = FALSE" for table in ("messages", "sessions"))
+    with closing(sqlite3.connect(database)) as connection:
+        while connection.execute(f"{behind} LIMIT 1").fetchall():
+            time.sleep(1)
 
 
 def lengthen_session(database: Path, alias: str, total: int) -> None:

@@ -23,10 +23,10 @@ async def test_checkpoints_outlast_events_until_they_are_pruned_too(kind, reques
     db = request.getfixturevalue("postgres").new_database() if kind == "postgres" else "memory"
     async with pool_of(db, str.strip, str.upper) as pool:
         run_id, store = (await pool["chain"].run(" a ")).run_id, pool.get_context().storage
-        assert await store.write(logs.prune, now()) == 1
+        assert await logs.prune(store, now()) == 1
         again = await pool.service.debugger.rerun(LOCAL, run_id, "/upper:1", {"input": "b"})
         assert (await outcome_of(pool, again)).reply.content == "B"
-        await store.write(logs.prune_checkpoints, now())
+        await logs.prune_checkpoints(store, now())
         assert (await pool.service.debugger.history(LOCAL, run_id)).paths == [""]
         assert [span.output for span in (await pool.service.debugger.timeline(LOCAL, run_id))[1]] == ["a", "A"]
 
@@ -62,7 +62,7 @@ async def test_a_rerun_has_the_originals_options_and_is_refused_once_they_are_pr
         for caller, prompt in ((LOCAL, "Be brief."), (replace(LOCAL, prompt_version="base"), "Be kind.")):
             messages = await messages_of_rerun(caller)
             assert prompt in messages and "In Dutch." in messages
-        await pool.get_context().storage.write(logs.prune, now())
+        await logs.prune(pool.get_context().storage, now())
         with pytest.raises(Conflict, match="no longer stored"):
             await messages_of_rerun(LOCAL)
         assert "Be brief." in await messages_of_rerun(LOCAL, plain)

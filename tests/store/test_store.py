@@ -116,8 +116,8 @@ async def test_a_run_that_cannot_be_stored_is_reported_as_failed_and_the_session
 async def test_pruned_events_are_replaced_by_a_snapshot(pool):
     run = await submit(pool, script(Say("one two three")))
     records = await records_of(pool, run)
-    assert await pool.get_context().storage.write(logs.prune, now() - timedelta(hours=1)) == 0
-    assert await pool.get_context().storage.write(logs.prune, now()) == 1
+    assert await logs.prune(pool.get_context().storage, now() - timedelta(hours=1)) == 0
+    assert await logs.prune(pool.get_context().storage, now()) == 1
     snapshot = await events_of(pool, run, records[1].cursor)
     assert (snapshot[0], text_in(snapshot), snapshot[-1]) == (records[0].event, "one two three", records[-1].event)
     assert await events_of(pool, run, records[-1].cursor) == []
@@ -176,7 +176,7 @@ async def test_a_journal_is_pruned_with_its_events_unless_it_holds_checkpoints(p
     [lone] = set(store.sql("SELECT run_id FROM journal"))
     await (pool["desk"] | pool["frugal"]).run("hi")
     [team] = set(store.sql("SELECT run_id FROM journal")) - {lone}
-    await pool.get_context().storage.write(logs.prune, now())
+    await logs.prune(pool.get_context().storage, now())
     assert set(store.sql("SELECT run_id FROM journal")) == {team}
-    await pool.get_context().storage.write(logs.prune_checkpoints, now())
+    await logs.prune_checkpoints(pool.get_context().storage, now())
     assert store.sql("SELECT * FROM journal") == []

@@ -306,9 +306,8 @@ class RunMaintenance:
             return
         if now() >= self._recover_after:
             await self._recover()
-        if now() >= self._next_prune and await self._database.write(_prune) < logs.RUNS_PER_PRUNE:
-            self._next_prune = now() + PRUNE_INTERVAL
-            await self._dispatcher.prune(now() - PRUNE_INTERVAL)
+        if now() >= self._next_prune:
+            await self._prune()
         if retention := self._host().manifest.storage.retention:
             await self._apply_retention(timedelta(seconds=retention))
         if (retention := self._host().manifest.storage.audit_retention) and now() >= self._next_audit_prune:
@@ -316,11 +315,20 @@ class RunMaintenance:
             if await self._database.write(audit.prune, now() - period) < audit.ENTRIES_PER_PRUNE:
                 self._next_audit_prune = now() + min(period, PRUNE_INTERVAL)
 
+    async def _prune(self) -> None:
+        """Delete one batch of old logs. If a batch is full, the next round deletes another."""
+        without_events = await logs.prune(self._database, now() - EVENT_RETENTION)
+        without_journal = await logs.prune_checkpoints(self._database, now() - CHECKPOINT_RETENTION)
+        if max(without_events, without_journal) < logs.RUNS_PER_PRUNE:
+            await self._database.write(processes.prune)
+            self._next_prune = now() + PRUNE_INTERVAL
+            await self._dispatcher.prune(now() - PRUNE_INTERVAL)
+
     async def _apply_retention(self, period: timedelta) -> None:
         """Delete one batch of old sessions at a time, so that a backlog does not delay the writes of runs."""
         if self._retention_applied_at and now() - self._retention_applied_at < min(period, PRUNE_INTERVAL):
             return
-        if deleted := await self._database.write(sessions.prune, now() - period):
+        if deleted := await sessions.prune(self._database, now() - period):
             logger.info("Deleted %d session(s) older than storage.retention", deleted)
             self._dispatcher.wake()
         if deleted < sessions.SESSIONS_PER_PRUNE:
@@ -347,12 +355,3 @@ def _left_behind(connection: Connection, process_id: str) -> tuple[list[Run], li
     alone = runs.owning_processes(connection) <= {process_id}
     orphans = [] if alone else runs.orphans(connection, {process_id, *processes.live_ids(connection)})
     return orphans, [run for run in overdue if run], bool(balances.dead_holders(connection, process_id))
-
-
-def _prune(connection: Connection) -> int:
-    """Returns the size of the larger batch that was deleted, which shows whether more is left."""
-    processes.prune(connection)
-    return max(
-        logs.prune(connection, now() - EVENT_RETENTION),
-        logs.prune_checkpoints(connection, now() - CHECKPOINT_RETENTION),
-    )

@@ -112,7 +112,9 @@ def recent(
 ) -> Page[Interrupt]:
     """A page of the interrupts with this status that the caller may see, newest first."""
     query = _filtered(caller, kind, session_id).where(*filters_on(interrupts, tool=tool))
-    if status != "all":
+    if status == "open":
+        query = query.where(_OPEN)
+    elif status != "all":
         query = query.where(interrupts.c.status != "open" if status == "closed" else interrupts.c.status == status)
     return fetch_page(
         connection, query, interrupts.c.number, _INTERRUPTS.from_row, after=after, limit=limit, newest_first=True

@@ -20,6 +20,7 @@ from agentpool.errors import Failure
 from agentpool.events import Progress
 from agentpool.messages import Reply, Usage, now
 from agentpool.store import schema
+from agentpool.store.statements import is_among
 
 T = TypeVar("T")
 
@@ -296,7 +297,7 @@ def replaced_breakpoints(connection: Connection, run_ids: Collection[str]) -> di
     """The breakpoints of those of these runs whose own were replaced, by run id."""
     rows = schema.journal.c
     query = select(rows.run_id, rows.value).where(
-        rows.run_id.in_(run_ids), rows.key == str(JournalKey("", "breakpoints"))
+        is_among(connection, rows.run_id, run_ids), rows.key == str(JournalKey("", "breakpoints"))
     )
     return {run_id: tuple(value) for run_id, value in connection.execute(query)}
 

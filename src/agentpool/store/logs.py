@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, cast
 
-from sqlalchemy import Boolean, Connection, and_, bindparam, exists, select
+from sqlalchemy import Boolean, Connection, Table, and_, bindparam, exists, select
 
 from agentpool.events import Event, RunCancelled, RunCompleted, RunStarted, replay
 from agentpool.interrupts import Interrupt
@@ -26,13 +26,13 @@ from agentpool.store import (
     steering,
     transcripts,
 )
-from agentpool.store.database import NEW_INTERRUPTS, announce
+from agentpool.store.database import NEW_INTERRUPTS, Database, announce
 from agentpool.store.event_batches import pack, unpack
 from agentpool.store.journal import Journal, is_checkpoint
 from agentpool.store.ledger import LedgerEntry
 from agentpool.store.model_requests import RequestRows
 from agentpool.store.schema import events, journal
-from agentpool.store.statements import PreparedStatement
+from agentpool.store.statements import PreparedStatement, is_among
 
 BATCHES_PER_READ = 64
 RUNS_PER_PRUNE = 500
@@ -50,7 +50,6 @@ _INSERT_IF_OWNED = PreparedStatement(
         ),
     )
 )
-_EPOCHS = select(schema.runs.c.id, schema.runs.c.epoch).where(schema.runs.c.id.in_(bindparam("ids", expanding=True)))
 _DELETE_BATCHES = PreparedStatement(
     events.delete().where(
         events.c.run_id == bindparam("run"),
@@ -127,8 +126,8 @@ def apply(connection: Connection, all_changes: Sequence[RunChanges]) -> set[str]
     ]
     # Usually every run has events and is still owned. The row count then proves that, and saves a query.
     if not batches or _INSERT_IF_OWNED.execute(connection, batches) != len(owned):
-        current = {(row.id, row.epoch) for row in connection.execute(_EPOCHS, {"ids": [c.run_id for c in owned]})}
-        owned = [changes for changes in all_changes if (changes.run_id, changes.epoch) in current]
+        epochs = runs.epochs(connection, [changes.run_id for changes in all_changes])
+        owned = [changes for changes in all_changes if epochs.get(changes.run_id) == changes.epoch]
         steered = [changes for changes in owned if changes.ends_run and steering.pending(connection, changes.run_id)]
     if merged := [changes for changes in owned if changes.replaces_batches]:
         spans = [{"run": c.run_id, "after": c.position - len(c.events), "before": c.position} for c in merged]
@@ -179,23 +178,30 @@ def records_after(connection: Connection, session_id: str, run_id: str, after: i
     return [record for record in records if record.position > after] or None
 
 
-def prune(connection: Connection, ended_before: datetime) -> int:
+async def prune(database: Database, ended_before: datetime) -> int:
     """Delete the events of a batch of old runs, and their journals unless those hold checkpoints. Return the count."""
-    old = exists().where(schema.runs.c.id == events.c.run_id, schema.runs.c.ended_at < ended_before)
-    run_ids = connection.scalars(select(events.c.run_id).where(old).distinct().limit(RUNS_PER_PRUNE)).all()
-    with_checkpoints = select(journal.c.run_id).where(journal.c.run_id.in_(run_ids), is_checkpoint())
-    connection.execute(events.delete().where(events.c.run_id.in_(run_ids)))
-    _drop_rerun_data(connection, {*run_ids} - {*connection.scalars(with_checkpoints)})
+    if run_ids := await database.read(_old_runs_in, events, ended_before):
+        await database.write(_drop_log, run_ids)
     return len(run_ids)
 
 
-def prune_checkpoints(connection: Connection, ended_before: datetime) -> int:
+async def prune_checkpoints(database: Database, ended_before: datetime) -> int:
     """Delete a batch of the journals that `prune` kept, and return how many."""
-    kept = exists().where(journal.c.run_id == schema.runs.c.id)
-    old = select(schema.runs.c.id).where(schema.runs.c.ended_at < ended_before, kept)
-    run_ids = connection.scalars(old.limit(RUNS_PER_PRUNE)).all()
-    _drop_rerun_data(connection, run_ids)
+    if run_ids := await database.read(_old_runs_in, journal, ended_before):
+        await database.write(_drop_rerun_data, run_ids)
     return len(run_ids)
+
+
+def _old_runs_in(connection: Connection, table: Table, ended_before: datetime) -> Sequence[str]:
+    """This may read the whole table, so it must not run on the writer's thread."""
+    old = exists().where(schema.runs.c.id == table.c.run_id, schema.runs.c.ended_at < ended_before)
+    return connection.scalars(select(table.c.run_id).where(old).distinct().limit(RUNS_PER_PRUNE)).all()
+
+
+def _drop_log(connection: Connection, run_ids: Collection[str]) -> None:
+    with_checkpoints = select(journal.c.run_id).where(is_among(connection, journal.c.run_id, run_ids), is_checkpoint())
+    connection.execute(events.delete().where(is_among(connection, events.c.run_id, run_ids)))
+    _drop_rerun_data(connection, {*run_ids} - {*connection.scalars(with_checkpoints)})
 
 
 def _end_or_requeue(connection: Connection, changes: RunChanges) -> bool:
@@ -244,8 +250,8 @@ def _write_other_rows(connection: Connection, owned: Sequence[RunChanges]) -> No
 
 
 def _drop_rerun_data(connection: Connection, run_ids: Collection[str]) -> None:
-    connection.execute(journal.delete().where(journal.c.run_id.in_(run_ids)))
-    with_options = schema.runs.c.id.in_(run_ids), schema.runs.c.options.is_not(None)
+    connection.execute(journal.delete().where(is_among(connection, journal.c.run_id, run_ids)))
+    with_options = is_among(connection, schema.runs.c.id, run_ids), schema.runs.c.options.is_not(None)
     stored = connection.execute(select(schema.runs.c.id, schema.runs.c.options).where(*with_options))
     # A prompt version alone is small, and stays. Empty options mark the others as pruned.
     large = [row.id for row in stored if replace(row.options, prompt_version=None) != RunOptions()]

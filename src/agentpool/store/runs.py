@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import (
     JSON,
@@ -28,14 +28,16 @@ from sqlalchemy.sql import Executable
 
 from agentpool.errors import NotFound
 from agentpool.messages import Message, Usage
-from agentpool.records import Page, Run, RunStatus, Session
+from agentpool.records import Page, Run, Session
 from agentpool.requests import Caller, RunOptions, RunRequest
 from agentpool.store import interrupts, locks, search
 from agentpool.store.database import NEW_RUNS, announce
-from agentpool.store.schema import UNFINISHED, messages, notes, runs, sessions
+from agentpool.store.schema import ACTIVE, UNFINISHED, messages, notes, runs, sessions
 from agentpool.store.schema import interrupts as interrupt_rows
 from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, Row, RowMapper, fetch_page, filters_on, is_among
+
+ActiveStatus = Literal["queued", "running"]
 
 _IDS_PER_QUERY = 500
 _NO_OPTIONS = RunOptions()
@@ -49,9 +51,13 @@ _INSERT = PreparedStatement(
 _UPDATE = PreparedStatement(runs.update().where(runs.c.id == bindparam("run")))
 _BY_ID = _RUNS.select.where(runs.c.id == bindparam("id"))
 _UNFINISHED = _RUNS.select.where(text(UNFINISHED)).order_by(runs.c.session_id, runs.c.number)
-_COUNT = select(func.count()).select_from(runs).where(text(UNFINISHED), runs.c.status == bindparam("status"))
+_COUNT = select(func.count()).select_from(runs).where(text(ACTIVE), runs.c.status == bindparam("status"))
 _UNFINISHED_IN_SESSION = PreparedStatement(_UNFINISHED.where(runs.c.session_id == bindparam("session")))
-_OWNERS = PreparedStatement(select(runs.c.process_id).where(text(UNFINISHED), text("status != 'waiting'")).distinct())
+_ACTIVE = _RUNS.select.where(text(ACTIVE)).order_by(runs.c.created_at, runs.c.number)
+_QUEUED_IN_PROCESS = PreparedStatement(
+    _ACTIVE.where(text("status = 'queued'"), runs.c.process_id == bindparam("process"))
+)
+_OWNERS = PreparedStatement(select(runs.c.process_id).where(text(ACTIVE)).distinct())
 _USAGES = PreparedStatement(select(runs.c.usage).where(runs.c.session_id == bindparam("session")))
 
 
@@ -142,7 +148,7 @@ def next_to_start(connection: Connection, session_id: str) -> Run | None:
 
 
 def queued_in_process(connection: Connection, process_id: str) -> list[Run]:
-    return _fetch(connection, _UNFINISHED.where(runs.c.status == "queued", runs.c.process_id == process_id))
+    return [_RUNS.from_row(row) for row in _QUEUED_IN_PROCESS.fetch(connection, process=process_id)]
 
 
 def owning_processes(connection: Connection) -> set[str | None]:
@@ -153,13 +159,19 @@ def owning_processes(connection: Connection) -> set[str | None]:
 def orphans(connection: Connection, living: Collection[str]) -> list[Run]:
     """The queued and running runs that no live process owns."""
     unowned = runs.c.process_id.is_(None) | runs.c.process_id.not_in(living)
-    return _fetch(connection, _UNFINISHED.where(runs.c.status != "waiting", unowned))
+    return _fetch(connection, _ACTIVE.where(unowned))
+
+
+def epochs(connection: Connection, run_ids: Collection[str]) -> dict[str, int]:
+    query = select(runs.c.id, runs.c.epoch).where(is_among(connection, runs.c.id, run_ids))
+    return {row.id: row.epoch for row in connection.execute(query)}
 
 
 def epochs_and_cancellations(connection: Connection, run_ids: Collection[str]) -> dict[str, tuple[int, bool]]:
     """The epoch of each of these runs that is unfinished, and whether it is to be cancelled."""
-    query = select(runs.c.id, runs.c.epoch, runs.c.cancel_requested).where(runs.c.id.in_(run_ids), text(UNFINISHED))
-    return {row.id: (row.epoch, row.cancel_requested) for row in connection.execute(query)}
+    query = select(*runs.c["id", "epoch", "cancel_requested", "ended_at"])
+    found = connection.execute(query.where(is_among(connection, runs.c.id, run_ids))) if run_ids else ()
+    return {row.id: (row.epoch, row.cancel_requested) for row in found if row.ended_at is None}
 
 
 def any_unfinished(connection: Connection, process_id: str, since: datetime, until: datetime) -> bool:
@@ -218,7 +230,7 @@ def count(connection: Connection, caller: Caller, **filters: Any) -> int:
     return connection.execute(query).scalar_one()
 
 
-def count_in_process(connection: Connection, process_id: str, status: RunStatus) -> int:
+def count_in_process(connection: Connection, process_id: str, status: ActiveStatus) -> int:
     """Inside a write, this and the two counts below lock what they count, so that a limit holds."""
     locks.lock(connection, "runs of process", process_id)
     return connection.execute(_COUNT.where(runs.c.process_id == process_id), {"status": status}).scalar_one()
@@ -231,8 +243,8 @@ def count_queued_for(connection: Connection, process_id: str) -> int:
     return connection.execute(_COUNT.where(ours), {"status": "queued"}).scalar_one()
 
 
-def count_of_owner(connection: Connection, session: Session, status: RunStatus) -> int:
-    """Count the unfinished runs with this status in all sessions of this session's owner."""
+def count_of_owner(connection: Connection, session: Session, status: ActiveStatus) -> int:
+    """Count the runs with this status in all sessions of this session's owner."""
     locks.lock(connection, "runs of user", session.workspace, session.user)
     owned = exists().where(
         sessions.c.id == runs.c.session_id, sessions.c.workspace == session.workspace, sessions.c.user == session.user

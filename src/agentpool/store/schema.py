@@ -148,6 +148,7 @@ def _add_full_text_index(table: Table, index: str, *, postgresql: list[str], fts
 
 
 UNFINISHED = "ended_at IS NULL"
+ACTIVE = "status IN ('queued', 'running')"
 NOT_INDEXED = "is_indexed = FALSE"
 HAS_GRANTS = "grants <> '[]'"
 SEARCH_VECTOR = "array_to_tsvector(string_to_array(btrim(terms), ' '))"
@@ -261,6 +262,7 @@ runs = Table(
     Index("runs_of_node", "workspace", "node", "number", "user", *_RUN_FILTERS, "started_at"),
     Index("runs_one_running", "session_id", unique=True, **_partial("status = 'running'")),
     Index("runs_unfinished", "session_id", "number", **_partial(UNFINISHED)),
+    Index("runs_active", "process_id", "status", **_partial(ACTIVE)),  # any number of runs may be waiting
     Index("runs_idempotency", "idempotency_key", unique=True, **_partial("idempotency_key IS NOT NULL")),
     sqlite_autoincrement=True,  # followers track the last number they saw, so a deleted run's must not be reused
 )
@@ -332,6 +334,7 @@ interrupts = Table(
     Index("interrupts_of_run", "run_id", "key", unique=True),
     Index("interrupts_of_session", "session_id"),
     Index("interrupts_open", "expires_at", **_partial("status = 'open'")),
+    Index("interrupts_open_in_order", "number", **_partial("status = 'open'")),
 )
 
 steering = Table(

@@ -296,7 +296,7 @@ def _index_messages(connection: Connection) -> int:
     numbers = [row.number for row, before in zip(new, sizes_before, strict=False) if before < CHARACTERS_PER_BATCH]
     if not numbers:
         return 0
-    chosen = messages.c.number.in_(numbers)
+    chosen = is_among(connection, messages.c.number, numbers)
     query = select(*messages.c["number", "session_id", "body"], *sessions.c["workspace", "user", "parent_id"])
     entries = [
         _entry(row.session_id, row.workspace, row.user, content, message_number=row.number)
@@ -321,7 +321,8 @@ def _index_names(connection: Connection) -> int:
     ]
     if entries:
         _INSERT.execute(connection, entries)
-    connection.execute(sessions.update().where(sessions.c.id.in_([row.id for row in new])).values(is_indexed=True))
+    indexed = is_among(connection, sessions.c.id, [row.id for row in new])
+    connection.execute(sessions.update().where(indexed).values(is_indexed=True))
     return len(new)
 
 

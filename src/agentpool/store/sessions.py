@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -14,6 +14,7 @@ from agentpool.messages import now
 from agentpool.records import Page, Session
 from agentpool.requests import Caller
 from agentpool.store import locks
+from agentpool.store.database import Database
 from agentpool.store.locks import SessionLookup
 from agentpool.store.schema import (
     EPOCH,
@@ -158,14 +159,20 @@ def delete(connection: Connection, session_id: str) -> None:
     connection.execute(sessions.delete().where(sessions.c.id == session_id))
 
 
-def prune(connection: Connection, unused_since: datetime) -> int:
+async def prune(database: Database, unused_since: datetime) -> int:
     """Delete a batch of the sessions that have been unused since then, and return how many."""
     recently_active = runs.c.ended_at.is_(None) | (runs.c.ended_at >= unused_since)
     in_use = exists().where(runs.c.session_id == sessions.c.id, recently_active)
     old = select(sessions.c.id).where(sessions.c.parent_id.is_(None), sessions.c.updated_at < unused_since, ~in_use)
-    found = connection.scalars(old.limit(SESSIONS_PER_PRUNE).with_for_update(skip_locked=True)).all()
-    connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
-    return len(found)
+
+    def delete_if_still_unused(connection: Connection, candidates: Sequence[str]) -> int:
+        found = connection.scalars(old.where(sessions.c.id.in_(candidates)).with_for_update(skip_locked=True)).all()
+        connection.execute(sessions.delete().where(sessions.c.id.in_(found)))
+        return len(found)
+
+    # The search may read every session, so it is kept off the writer's thread.
+    candidates = await database.read(lambda connection: connection.scalars(old.limit(SESSIONS_PER_PRUNE)).all())
+    return await database.write(delete_if_still_unused, candidates) if candidates else 0
 
 
 def workspace_names(connection: Connection) -> list[str]:

@@ -20,7 +20,6 @@ from sqlalchemy import (
     RowMapping,
     Select,
     Table,
-    Text,
     TextClause,
     Update,
     any_,
@@ -123,10 +122,10 @@ def filters_on(table: Table, /, **values: Any) -> list[ColumnElement[bool]]:
     return [table.c[name] == value for name, value in values.items() if value is not None]
 
 
-def is_among(connection: Connection, column: ColumnElement[str], values: Collection[str]) -> ColumnElement[bool]:
-    """Like `in_`, but with one parameter, which is much quicker for thousands of values."""
+def is_among(connection: Connection, column: ColumnElement[T], values: Collection[T]) -> ColumnElement[bool]:
+    """Like `in_`, but with one parameter. With `in_`, the driver prepares and caches a statement for each length."""
     if connection.dialect.name == "postgresql":
-        return column == any_(literal(list(values), ARRAY(Text)))
+        return column == any_(literal(list(values), ARRAY(column.type)))
     return column.in_(select(func.json_each(json.dumps(list(values))).table_valued("value")))
 
 

@@ -312,6 +312,7 @@ def _alter_interrupts() -> None:
     """The interrupts of one wait have the same run and time. The id of the first becomes the wait's id."""
     _add_text_columns("interrupts", "wait_id", "parameters", "requested_by", "reason", "rule", "grant")
     op.add_column("interrupts", sa.Column("answered_at", sa.BigInteger))
+    op.create_index("interrupts_open_in_order", "interrupts", ["number"], sqlite_where=sa.text("status = 'open'"))
     op.execute(
         """
         UPDATE interrupts SET
@@ -398,6 +399,8 @@ def _alter_runs() -> None:
     op.create_index("runs_of_user", "runs", ["workspace", "user", "number", "node", *filters, "started_at"])
     op.create_index("runs_of_node", "runs", ["workspace", "node", "number", "user", *filters, "started_at"])
     op.create_index("runs_one_running", "runs", ["session_id"], unique=True, sqlite_where=sa.text("status = 'running'"))
+    is_active = sa.text("status IN ('queued', 'running')")
+    op.create_index("runs_active", "runs", ["process_id", "status"], sqlite_where=is_active)
 
 
 def _charge_responses() -> None:
