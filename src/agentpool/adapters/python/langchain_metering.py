@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Collection, Generator
+from collections.abc import AsyncGenerator, Collection, Generator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -21,11 +21,14 @@ from agentpool.adapters.python import langchain_requests
 from agentpool.errors import RunError
 from agentpool.manifest import Manifest
 from agentpool.manifest.models import ProviderModelConfig
-from agentpool.messages import Usage, now
+from agentpool.messages import Message, Usage, now
 from agentpool.models.prices import ModelPricing, RequestSize
 from agentpool.models.request_recorder import ProviderAttempt, current_recorder
 from agentpool.nodes.node import Turn
 from agentpool.spend.meter import unpriced_error
+
+_Tokens = tuple[int, int]
+"""The input and output tokens of a request."""
 
 
 def pricing_of(manifest: Manifest, name: str, provider: object) -> ModelPricing:
@@ -60,19 +63,57 @@ class _HeldAttempt(NamedTuple):
     attempt: ProviderAttempt
     task: str | None
     message_ids: Collection[str | None]
+    tokens: _Tokens | None
 
 
-class HeldAttempts(list[_HeldAttempt]):
-    """A graph's model requests, until each can be recorded with the message that it led to, in that one's session."""
+class HeldAttempts:
+    """A graph's model requests, until each can be recorded with the message that it led to, in that one's session.
 
-    def take(self, message_id: str | None) -> list[ProviderAttempt]:
-        """The attempt that gave a message, after those of its task that failed before it."""
-        if not (last := next((held for held in self if message_id in held.message_ids), None)):
+    A node may return an answer under a new id. The copy is then known by its numbers of tokens, so that the request is
+    counted once.
+    """
+
+    def __init__(self, stored: Iterable[Message]) -> None:
+        """`stored` are the turn's messages from before a pause."""
+        self._held: list[_HeldAttempt] = []
+        self._answered = {(m.usage.input_tokens, m.usage.output_tokens) for m in stored if m.usage}
+        self._counted_ids: set[str | None] = set()
+
+    def hold(self, attempt: ProviderAttempt, task: str | None, answer: AIMessage | None, run_id: UUID) -> bool:
+        """Keep an attempt, unless its message was stored and counted before LangChain reported the request's end."""
+        # A chunk that the provider gave no id is named after LangChain's run.
+        ids = (answer.id, f"{LC_ID_PREFIX}-{run_id}") if answer else ()
+        if tokens := _tokens_of(answer) if answer else None:
+            self._answered.add(tokens)
+        if is_new := self._counted_ids.isdisjoint(ids):
+            self._held.append(_HeldAttempt(attempt, task, ids, tokens))
+        return is_new
+
+    def take(self, message: AIMessage) -> list[ProviderAttempt] | None:
+        """The attempt that gave a message, after those of its task that failed before it.
+
+        The caller counts the message's usage, unless the result is None, which means that it was counted already.
+        """
+        tokens = _tokens_of(message)
+        by_id = (held for held in self._held if message.id in held.message_ids)
+        by_tokens = (held for held in self._held if tokens and held.tokens == tokens)
+        if not (last := next(chain(by_id, by_tokens), None)):
+            if tokens in self._answered:
+                return None
+            self._counted_ids.add(message.id)
             return []
-        earlier = takewhile(lambda held: held is not last, self)
+        earlier = takewhile(lambda held: held is not last, self._held)
         taken = [*(held for held in earlier if held.task == last.task and held.attempt.error), last]
-        self[:] = [held for held in self if not any(held is it for it in taken)]
+        self._held = [held for held in self._held if not any(held is it for it in taken)]
         return [held.attempt for held in taken]
+
+    def take_rest(self) -> list[ProviderAttempt]:
+        rest, self._held = self._held, []
+        return [held.attempt for held in rest]
+
+
+def _tokens_of(message: AIMessage) -> _Tokens | None:
+    return (usage["input_tokens"], usage["output_tokens"]) if (usage := message.usage_metadata) else None
 
 
 @asynccontextmanager
@@ -153,7 +194,7 @@ class _RequestTracker(BaseCallbackHandler):
     def close(self) -> None:
         """Record the requests whose answer became no message, and those that were cancelled."""
         held, self._held = self._held, None
-        for attempt, _, _ in held or ():
+        for attempt in held.take_rest() if held else ():
             if not attempt.error:  # the recorder counts the others
                 self._count_usage(attempt.usage)
             self._record(attempt)
@@ -198,11 +239,8 @@ class _RequestTracker(BaseCallbackHandler):
             ended_at=now(),
             has_unparsed_text=False,
         )
-        if self._held is None:
+        if not (self._held and self._held.hold(attempt, request.task, answer, run_id)):
             self._record(attempt)
-        else:  # a chunk that the provider gave no id is named after LangChain's run
-            ids = (answer.id, f"{LC_ID_PREFIX}-{run_id}") if answer else ()
-            self._held.append(_HeldAttempt(attempt, request.task, ids))
 
     def _record(self, attempt: ProviderAttempt) -> None:
         if self._recorder:

@@ -126,7 +126,7 @@ class LangGraphAgent(MessageNode[Any, Any]):
         delta_channels = [name for name, channel in channels.items() if isinstance(channel, DeltaChannel)]
         rounds = LangGraphRounds(turn, delta_channels)
         rejected: set[str] = set()
-        held = HeldAttempts()
+        held = HeldAttempts(turn.transcript.own_messages)
         async with running_user_code(turn), metering_callbacks(turn, held) as callbacks:
             config["callbacks"] = callbacks
             if rounds.all and not turn.recall(_STOP_KEY):

@@ -171,10 +171,11 @@ class LangGraphStreamReader:
         parts: list[Part] = [*([Reasoning(reasoning)] if reasoning else []), *([Text(text)] if text else [])]
         for call in whole.tool_calls:
             parts.append(ToolCall(new_id("call"), call["name"], as_json(call["args"]), {"tool_call_id": call["id"]}))
-        if self._recorder and (parts or whole.usage_metadata):
-            for attempt in self._held.take(whole.id):
+        attempts = self._held.take(whole) if parts or whole.usage_metadata else []
+        if self._recorder:
+            for attempt in attempts or ():
                 self._recorder.add(attempt)
-        usage = count_usage(self._turn, whole)
+        usage = None if attempts is None else count_usage(self._turn, whole)
         model, native = whole.response_metadata.get("model_name"), {"provider_response_id": whole.id}
         message = self._turn.transcript.finish_message(parts, model=model, usage=usage, native=native)
         if self._recorder:
