@@ -5,10 +5,14 @@ import errno
 import gzip
 import json
 from contextlib import AsyncExitStack, closing, suppress
+from itertools import count
 
+import pydantic_ai
 import pytest
+from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 
-from agentpool import AgentPool, response_limits
+from agentpool import AgentPool, RunError, response_limits
+from agentpool.models import bounds
 from agentpool.models.lowlevel import transport
 from tests.support.daemon import write_manifest
 from tests.support.runs import outcome_of, submit
@@ -153,6 +157,50 @@ async def test_an_endless_body_fails_the_run_with_any_sdk(failure_from, monkeypa
 async def test_pings_do_not_extend_the_timeout(failure_from, model, opening, ping):
     failure = await failure_from(opening, ping, model | {"timeout": 0.2}, pause=0.02)
     assert "did not answer in time" in failure.message
+
+
+async def failure_of_own_model(opening, repeated, pause=0):
+    """Runs a user's agent whose model has no HTTP client. It yields `opening`, and then `repeated(n)` without end."""
+
+    async def stream(messages, info):
+        for event in opening:
+            yield event
+        for number in count():
+            await asyncio.sleep(pause)
+            yield repeated(number)
+
+    pool = AgentPool({"agents": {"echo": {"model": "scripted"}}, "limits": {"max_response_size": "100kB"}}, db="memory")
+    pool.register(pydantic_ai.Agent(FunctionModel(stream_function=stream)), name="it")
+    async with pool:
+        with pytest.raises(RunError) as raised:
+            await pool["it"].run("Hi")
+    return raised.value.failure
+
+
+@pytest.mark.parametrize(
+    ("repeated", "cause"),
+    [
+        (lambda n: {n: DeltaToolCall("write", json.dumps({"text": "x" * 10_000}))}, "limits.max_response_size"),
+        (lambda n: {n: DeltaThinkingPart(signature="x" * 2**16)}, "its response is over 1 MiB"),
+        (lambda n: {0: DeltaThinkingPart(content="")}, "its response is over 1 MiB"),
+    ],
+    ids=["whole calls", "signatures", "empty deltas"],
+)
+async def test_an_endless_stream_fails_the_run_without_http(monkeypatch, repeated, cause):
+    monkeypatch.setattr(response_limits, "MAX_STREAM_BYTES", 2**20)
+    monkeypatch.setattr(bounds, "EVENT_OVERHEAD", 2**12)
+    failure = await failure_of_own_model([], repeated)
+    assert (failure.code, cause in failure.message) == ("limit_exceeded", True)
+
+
+@pytest.mark.parametrize(
+    ("opening", "pause"),
+    [([], 600), ([], 0.02), (["half an"], 600), (["half an"], 0.02)],
+    ids=["silent", "empty deltas", "silent midway", "empty deltas midway"],
+)
+async def test_a_users_own_model_times_out_without_output(monkeypatch, opening, pause):
+    monkeypatch.setattr(bounds, "DEFAULT_HTTP_TIMEOUT", 0.1)
+    assert "did not answer in time" in (await failure_of_own_model(opening, lambda _: "", pause)).message
 
 
 @pytest.mark.parametrize("output", [delta(content=" "), delta(role="assistant", content="assistant"), arguments("{")])

@@ -19,6 +19,7 @@ from pydantic_ai.usage import RequestUsage
 
 from agentpool.manifest.models import PriceConfig
 from agentpool.messages import Usage, now
+from agentpool.models.bounds import BoundedModel
 from agentpool.models.lowlevel.stream_tap import current_tap
 from agentpool.models.lowlevel.wrappers import LightWrapperModel
 from agentpool.models.message_conversion import stored_usage
@@ -143,8 +144,11 @@ class MeteredModel(LightWrapperModel):
         return stored_usage(usage)
 
 
-def metered(model: Model) -> Model:
-    """A model that charges the current meter. The pool's own models already do; one from Python code is wrapped."""
+def metered(model: Model, *, bounded: bool = True) -> Model:
+    """A model that charges the current meter. The pool's own models already do; one from Python code is wrapped.
+
+    With `bounded`, the wrapper also limits the time and the size of its responses.
+    """
     if _is_metered(model):
         return model
     if isinstance(model, FallbackModel):
@@ -152,7 +156,8 @@ def metered(model: Model) -> Model:
         model.models = [metered(member) for member in model.models]
         return model
     price = _FREE if model.system in _WITHOUT_PROVIDER else None
-    return MeteredModel(model, ModelPricing(model.model_name, model.system, model.base_url, price))
+    pricing = ModelPricing(model.model_name, model.system, model.base_url, price)
+    return MeteredModel(BoundedModel(model) if bounded else model, pricing)
 
 
 def _is_metered(model: Model) -> bool:

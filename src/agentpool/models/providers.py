@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from pydantic_ai.embeddings import EmbeddingModel, infer_embedding_model
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.models import DEFAULT_HTTP_TIMEOUT, Model, infer_model, known_model_names
+from pydantic_ai.models import Model, infer_model, known_model_names
 from pydantic_ai.profiles.openai import OpenAIModelProfile
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 
@@ -21,8 +21,10 @@ from agentpool.errors import AgentPoolError
 from agentpool.extras import install_advice
 from agentpool.manifest import ProviderModelConfig
 from agentpool.manifest.knowledge import EmbedderConfig
+from agentpool.models.bounds import BoundedModel, FirstOutputModel
 from agentpool.models.lowlevel.clients import (
     build_provider,
+    has_limited_responses,
     has_own_transport,
     limit_responses,
     remove_ambient_headers,
@@ -87,9 +89,16 @@ def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
     pricing = ModelPricing(name, model.system, model.base_url, config.price, _reports_cost(kind))
     checked_by_profile = type(bare_model).__name__ == "OpenAIChatModel"  # see `_profile`
     require_ending = config.require_finish_reason and not checked_by_profile
-    # Our transport tells pings from output. Other SDKs take a ping for a sign of life, and would wait without end.
-    timeout = None if has_own_transport(provider) else config.timeout or DEFAULT_HTTP_TIMEOUT
-    return CheckedResponseModel(model, pricing, require_ending=require_ending, first_output_timeout=timeout)
+    return CheckedResponseModel(model, pricing, require_ending=require_ending)
+
+
+def with_bounds(model: Model, timeout: float | None) -> Model:
+    """A provider's model with the limits on its responses that its transport lacks."""
+    if has_own_transport(model.provider):  # it counts bytes, and tells pings from output
+        return model
+    if has_limited_responses(model.provider):  # its SDK takes a ping for a sign of life, and would wait without end
+        return FirstOutputModel(model, timeout)
+    return BoundedModel(model, timeout)
 
 
 def embedding_model(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any]]:

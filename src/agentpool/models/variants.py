@@ -12,7 +12,7 @@ from agentpool.errors import RunError
 from agentpool.manifest import FallbackModelConfig, ModelConfig, ProviderModelConfig, ScriptedModelConfig
 from agentpool.manifest.models import ResilienceConfig
 from agentpool.models.metering import MeteredModel, metered
-from agentpool.models.providers import ModelSetupError, provider_model
+from agentpool.models.providers import ModelSetupError, provider_model, with_bounds
 from agentpool.models.resilience import CircuitBreakers, ResilientModel
 
 
@@ -32,11 +32,12 @@ def build_model(
         case ProviderModelConfig():
             model = provider_model(config)
             own = config.resilience.with_defaults(resilience)
-            return ResilientModel(MeteredModel(model, model.pricing), own, breakers.for_model(config))
+            charged = MeteredModel(with_bounds(model, config.timeout), model.pricing)
+            return ResilientModel(charged, own, breakers.for_model(config))
         case ScriptedModelConfig():
             from agentpool.models.scripted import scripted_model
 
-            return metered(scripted_model(config))
+            return metered(scripted_model(config), bounded=False)
         case FallbackModelConfig():
             shared = config.resilience.with_defaults(resilience)
             return FallbackModel(*(build_model(model, shared, breakers) for model in config.models))

@@ -83,10 +83,14 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a new event loop. Each SIGINT or SIGTERM cancels it."""
     import asyncio
 
+    from anyio.to_thread import current_default_thread_limiter
+
     from agentpool.cancellation import abandoned_tasks, stop_other_tasks
 
     async def run_cancellable() -> T:
         asyncio.get_running_loop().set_default_executor(_NonBlockingExecutor(SHARED_THREADS))
+        # Bedrock's SDK holds one of anyio's threads while it waits, so 40 slow responses would delay all others.
+        current_default_thread_limiter().total_tokens = float("inf")
         task = asyncio.create_task(work)
         with on_signal(signal.SIGINT, task.cancel), on_signal(signal.SIGTERM, task.cancel):
             try:

@@ -58,6 +58,10 @@ def limit_responses(provider: Any) -> Provider[Any]:
     return provider
 
 
+def has_limited_responses(provider: Any) -> bool:
+    return bool(provider._http_client_factory) or inherits_from(provider.__class__, "HuggingFaceProvider")
+
+
 def has_own_transport(provider: Any) -> bool:
     return isinstance(provider._own_http_client, _HttpClient)
 

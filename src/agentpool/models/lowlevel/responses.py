@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from copy import copy
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.exceptions import ModelConnectionError, ModelTimeoutError
+from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.settings import ModelSettings
@@ -26,16 +25,13 @@ class CheckedResponseModel(LightWrapperModel):
     """Adds the cost to each response, and maps its tool calls back to the tools' original schemas.
 
     With `require_ending`, it fails a stream that ends before the provider's closing event. pydantic-ai would use that
-    partial answer as a complete one. With `first_output_timeout`, it fails a stream that has no output by then.
+    partial answer as a complete one.
     """
 
-    def __init__(
-        self, wrapped: Model, pricing: ModelPricing, *, require_ending: bool, first_output_timeout: float | None
-    ) -> None:
+    def __init__(self, wrapped: Model, pricing: ModelPricing, *, require_ending: bool) -> None:
         super().__init__(wrapped)
         self.pricing = pricing
         self._require_ending = require_ending
-        self._first_output_timeout = first_output_timeout
         self._may_report_cost = openai_api(wrapped) is not None
         if self._may_report_cost:
             _keep_reported_cost(wrapped)
@@ -58,8 +54,7 @@ class CheckedResponseModel(LightWrapperModel):
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
         parameters = model_request_parameters
-        request = self.wrapped.request_stream(messages, model_settings, parameters, run_context)
-        async with self._timed(request, seconds) if (seconds := self._first_output_timeout) else request as stream:
+        async with self.wrapped.request_stream(messages, model_settings, parameters, run_context) as stream:
             if self._may_report_cost and hasattr(stream, "_map_usage"):
                 _keep_reported_cost(stream)
             get = _weakly_bound(stream.get)
@@ -67,28 +62,6 @@ class CheckedResponseModel(LightWrapperModel):
             yield stream
         if self._require_ending and _ended_early(stream):
             raise ModelConnectionError(self.model_name, "The stream ended before its closing event", phase="read")
-
-    @asynccontextmanager
-    async def _timed(
-        self, request: AbstractAsyncContextManager[StreamedResponse], seconds: float
-    ) -> AsyncGenerator[StreamedResponse]:
-        """The task that opens a stream also waits for its first event, so that is the task to cancel."""
-        stream, deadline = None, asyncio.timeout(None)
-
-        def check() -> None:
-            if stream is None or not stream.get().parts:
-                deadline.reschedule(0)
-
-        timer = asyncio.get_running_loop().call_later(seconds, check)
-        try:
-            async with deadline, request as stream:
-                yield stream
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise ModelTimeoutError(self.model_name, f"It sent no output in {seconds:g} s", phase="read") from None
-        finally:
-            timer.cancel()
 
     def _complete(self, response: ModelResponse, parameters: ModelRequestParameters) -> ModelResponse:
         tools = (*parameters.function_tools, *parameters.output_tools)

@@ -95,11 +95,15 @@ class StreamTap:
                 kind = "reasoning"
             case ai.ToolCallPartDelta(args_delta=str(text)):
                 kind = "arguments"
+            case ai.ToolCallPart(args=args) | ai.ToolCallPartDelta(args_delta=args):
+                kind, text = None, str(args)  # whole arguments, which only count towards the size
             case _:
                 return
         self._size += len(text)
         if self._size > self.max_size:
             raise response_too_long(self.max_size)
+        if kind is None:
+            return
         if self.parsed is not None:
             self.parsed.append((kind, text))
         if listener := self._listeners[kind]:
