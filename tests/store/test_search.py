@@ -1,5 +1,6 @@
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
@@ -94,6 +95,35 @@ async def test_pages_of_a_common_phrase_go_on_past_the_latest_sessions(searcher,
     while after := pages[-1].next:
         pages.append(await searcher.sessions.search(LOCAL, "tea", limit=2, after=after))
     assert ["".join(session.alias for session in page.items) for page in pages] == ["gf", "ed", "cb", "a"]
+
+
+async def pages_of(find):
+    pages = [await find(after=None)]
+    while after := pages[-1].next:
+        pages.append(await find(after=after))
+    return [page.items for page in pages]
+
+
+async def test_a_page_that_the_index_cannot_give_ends_after_a_number_of_sessions(searcher, monkeypatch):
+    for name, value in {"SESSIONS_PER_SEARCH": 2, "MAX_ENTRIES": 0, "BACKLOG": 0}.items():
+        monkeypatch.setattr(search, name, value)
+    for alias in "abcdefg":
+        await searcher.add(alias, "tea 🙂" if alias in "abf" else "coffee")
+    for phrase in "tea", "🙂":
+        pages = await pages_of(partial(searcher.sessions.search, LOCAL, phrase))
+        assert ["".join(session.alias for session in page) for page in pages] == ["f", "", "b", "a"]
+
+
+async def test_a_page_of_a_search_of_runs_ends_after_a_number_of_runs(searcher, monkeypatch):
+    monkeypatch.setattr(runs, "RUNS_PER_SEARCH", 2)
+    ids = {}
+    for name in "abcdefg":
+        run = await submit(searcher.pool, "🙂" if name in "abcf" else "coffee")
+        await outcome_of(searcher.pool, run)
+        ids[run.id] = name
+    for limit, expected in (50, ["f", "", "cb", "a"]), (1, ["f", "", "c", "b", "a"]):
+        pages = await pages_of(partial(searcher.pool.service.runs.recent, LOCAL, phrase="🙂", limit=limit))
+        assert ["".join(ids[run.id] for run in page) for page in pages] == expected
 
 
 async def test_a_search_finds_only_what_its_caller_may_see(searcher):

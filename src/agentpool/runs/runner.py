@@ -282,7 +282,8 @@ class Runner:
     ) -> Page[Run]:
         """Runs, newest first. For `changed_since`, a run changes when it is stored, starts, waits or ends.
 
-        `phrase` is looked for in the input. `since` and `until` bound the time at which a run was stored.
+        `phrase` is looked for in the input and the answer, and a short page of that search need not be the last.
+        `since` and `until` bound the time at which a run was stored.
         """
         search = {"phrase": phrase, "since": since, "until": until}
         equal = {"session_id": session_id, "node": node, "origin": origin, "status": status}

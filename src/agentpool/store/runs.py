@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 from sqlalchemy import (
@@ -22,6 +23,7 @@ from sqlalchemy import (
     func,
     select,
     text,
+    true,
     type_coerce,
 )
 from sqlalchemy.sql import Executable
@@ -38,6 +40,9 @@ from agentpool.store.sessions import visible_to
 from agentpool.store.statements import PreparedStatement, Row, RowMapper, fetch_page, filters_on, is_among
 
 ActiveStatus = Literal["queued", "running"]
+
+RUNS_PER_SEARCH = 2000
+"""The most runs whose text is read for one page of a search."""
 
 _IDS_PER_QUERY = 500
 _NO_OPTIONS = RunOptions()
@@ -218,15 +223,25 @@ def numbered_up_to(connection: Connection, caller: Caller, last: int, after: int
     return _fetch(connection, query.join(sessions).where(visible_to(caller), runs.c.number <= last))
 
 
-def recent(connection: Connection, caller: Caller, *, after: str | None, limit: int, **filters: Any) -> Page[Run]:
-    """The caller's runs that match, newest first."""
-    query = _RUNS.select.where(*_conditions(connection, caller, **filters))
-    to_run = partial(_with_interrupts, connection)
-    return fetch_page(connection, query, runs.c.number, to_run, after=after, limit=limit, newest_first=True)
+def recent(
+    connection: Connection, caller: Caller, *, after: str | None, limit: int, phrase: str | None = None, **filters: Any
+) -> Page[Run]:
+    """The caller's runs that match, newest first. With a `phrase`, a short page need not be the last."""
+    newest = partial(fetch_page, connection, number=runs.c.number, newest_first=True)
+    conditions, to_run = _conditions(caller, **filters), partial(_with_interrupts, connection)
+    if phrase is None:
+        return newest(_RUNS.select.where(*conditions), item=to_run, after=after, limit=limit)
+    candidates = select(runs.c.number).where(*conditions, _may_hold(connection, caller, phrase))
+    numbers = newest(candidates, item=itemgetter("number"), after=after, limit=RUNS_PER_SEARCH)
+    query = _RUNS.select.where(is_among(connection, runs.c.number, numbers.items), _holds(connection, phrase))
+    found = newest(query, item=to_run, after=None, limit=limit)
+    return Page(found.items, found.next or numbers.next)
 
 
-def count(connection: Connection, caller: Caller, **filters: Any) -> int:
-    query = select(func.count()).select_from(runs).where(*_conditions(connection, caller, **filters))
+def count(connection: Connection, caller: Caller, phrase: str | None = None, **filters: Any) -> int:
+    query = select(func.count()).select_from(runs).where(*_conditions(caller, **filters))
+    if phrase is not None:
+        query = query.where(_may_hold(connection, caller, phrase), _holds(connection, phrase))
     return connection.execute(query).scalar_one()
 
 
@@ -261,7 +276,7 @@ def totals(connection: Connection, caller: Caller, node: str) -> RunTotals:
         func.avg(case((runs.c.status != "cancelled", microseconds))),
         func.max(runs.c.created_at),
     )
-    found = connection.execute(query.select_from(runs).where(*_conditions(connection, caller, node=node)))
+    found = connection.execute(query.select_from(runs).where(*_conditions(caller, node=node)))
     count, completed, failed, mean, last = found.one()
     if mean is not None:
         mean = float(mean) - _microseconds_waited(connection, caller, node) / (completed + failed)
@@ -299,24 +314,14 @@ def messages_of(connection: Connection, run_ids: Collection[str]) -> Iterator[tu
 
 
 def _conditions(
-    connection: Connection,
     caller: Caller,
     changed_since: datetime | None = None,
-    phrase: str | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
     **equal: str | None,
 ) -> list[ColumnElement[bool]]:
     """The conditions for the caller's runs. A filter that is None matches every run."""
     conditions = filters_on(runs, **equal)
-    if phrase is not None:
-        if (session_ids := search.candidate_sessions(connection, caller, phrase)) is not None:
-            numbers = select(runs.c.number).correlate(None)
-            # Only a completed run's prompt and answer are sure to be in a transcript, and so in the index.
-            unindexed = numbers.where(runs.c.workspace == caller.workspace, runs.c.status != "completed")
-            indexed = numbers.where(is_among(connection, runs.c.session_id, session_ids))
-            conditions.append(runs.c.number.in_(indexed.union_all(unindexed)))
-        conditions.append(_contains(runs.c.prompt, phrase) | _contains(_answer_text(connection), phrase))
     if since is not None:
         conditions.append(runs.c.created_at >= since)
     if until is not None:
@@ -332,6 +337,21 @@ def _conditions(
         changed_at = func.coalesce(runs.c.ended_at, asked_at.scalar_subquery(), runs.c.started_at, runs.c.created_at)
         conditions.append(changed_at >= changed_since)
     return conditions
+
+
+def _may_hold(connection: Connection, caller: Caller, phrase: str) -> ColumnElement[bool]:
+    """False for the runs that the index of sessions rules out."""
+    if (session_ids := search.candidate_sessions(connection, caller, phrase)) is None:
+        return true()
+    numbers = select(runs.c.number).correlate(None)
+    # Only a completed run's prompt and answer are sure to be in a transcript, and so in the index.
+    unindexed = numbers.where(runs.c.workspace == caller.workspace, runs.c.status != "completed")
+    indexed = numbers.where(is_among(connection, runs.c.session_id, session_ids))
+    return runs.c.number.in_(indexed.union_all(unindexed))
+
+
+def _holds(connection: Connection, phrase: str) -> ColumnElement[bool]:
+    return _contains(runs.c.prompt, phrase) | _contains(_answer_text(connection), phrase)
 
 
 def _answer_text(connection: Connection) -> ColumnElement[str]:

@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 MAX_ENTRIES = 2500
 """For a phrase with more entries, it is quicker to try the sessions in their order until a page is full."""
+SESSIONS_PER_SEARCH = 3000
+"""The most sessions that are tried in that way for one page."""
 MAX_UNINDEXED = 5000
 """The most rows that a search reads without the index. Only after an upgrade does the index lack so many."""
 SHORT_WORD = 2
@@ -123,7 +125,10 @@ def find_sessions(
     # The index is slowest for the most common phrases, and for those the latest sessions fill a page.
     if (page := recent(where=matches & _is_among_latest(caller))).next is None:
         indexed = _indexed_candidates(connection, caller, phrase)
-        page = recent(where=matches) if indexed is None else recent(among=indexed | unindexed)
+        if indexed is None:
+            page = recent(where=matches, most_read=SESSIONS_PER_SEARCH)
+        else:
+            page = recent(among=indexed | unindexed)
     likely = _first_candidates(connection, [session.id for session in page.items], phrase)
     verified = (_verify(connection, session, phrase, likely.get(session.id)) for session in page.items)
     return Page([found for found in verified if found], page.next)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, bindparam, exists, func, select, tuple_
+from sqlalchemy import ColumnElement, Connection, and_, bindparam, desc, exists, func, select, tuple_
 
 from agentpool.errors import Conflict, InvalidRequest, NotFound
 from agentpool.ids import new_id
@@ -28,7 +28,7 @@ from agentpool.store.schema import (
     search_entries,
     sessions,
 )
-from agentpool.store.statements import PreparedStatement, RowMapper, filters_on, is_among, make_page, parse_marker
+from agentpool.store.statements import PreparedStatement, Row, RowMapper, filters_on, is_among, make_page, parse_marker
 
 MAX_ALIAS = 256
 SESSIONS_PER_PRUNE = 100
@@ -107,8 +107,9 @@ def recent(
     limit: int,
     where: ColumnElement[bool] | None = None,
     among: Collection[str] | None = None,
+    most_read: int | None = None,
 ) -> Page[Session]:
-    """A page of the top-level sessions, most recently used first."""
+    """A page of the top-level sessions, most recently used first. It ends early once `most_read` have been tried."""
     query = select(sessions).where(visible_to(caller), *filters_on(sessions, node=node, cwd=cwd))
     if among is None:
         query = query.where(sessions.c.parent_id.is_(None))
@@ -116,14 +117,23 @@ def recent(
         query = query.where(is_among(connection, sessions.c.id, among), func.coalesce(sessions.c.parent_id, "") == "")
     if where is not None:
         query = query.where(where)
+    order = sessions.c.updated_at, sessions.c.id
+    later, last_read = list[ColumnElement[bool]](), None
     if after is not None:
         time, last_id = parse_marker(after, r"([0-9]{1,17})\.(ses_[0-9a-f]+)").groups()
-        query = query.where(tuple_(sessions.c.updated_at, sessions.c.id) < (EPOCH + int(time) * MICROSECOND, last_id))
-    query = query.order_by(sessions.c.updated_at.desc(), sessions.c.id.desc()).limit(limit + 1)
-    rows = connection.execute(query).mappings().all()
-    return make_page(
-        rows, limit, _SESSIONS.from_row, lambda row: f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}"
-    )
+        later = [tuple_(*order) < (EPOCH + int(time) * MICROSECOND, last_id)]
+    if most_read is not None:
+        listed = select(*order).where(visible_to(caller), sessions.c.parent_id.is_(None), *later)
+        listed = listed.order_by(*map(desc, order)).offset(most_read - 1).limit(1)
+        if last_read := connection.execute(listed).mappings().first():
+            query = query.where(tuple_(*order) >= (last_read["updated_at"], last_read["id"]))
+    rows = connection.execute(query.where(*later).order_by(*map(desc, order)).limit(limit + 1)).mappings().all()
+    page = make_page(rows, limit, _SESSIONS.from_row, _marker_of)
+    return Page(page.items, _marker_of(last_read)) if last_read and page.next is None else page
+
+
+def _marker_of(row: Row) -> str:
+    return f"{(row['updated_at'] - EPOCH) // MICROSECOND}.{row['id']}"
 
 
 def children_and_forks(connection: Connection, caller: Caller, session_id: str) -> list[Session]:

@@ -44,6 +44,7 @@ export function useData(read, keys, { poll = false } = {}) {
 /** Like `useData` for a list, whose `data` is its items. `more` loads another page, and is null after the last. */
 export function usePages(path, query = {}, { poll = false } = {}) {
   const wanted = useMemo(() => ({ pages: 1 }), [path, JSON.stringify(query)]);
+  useEffect(() => () => void (wanted.pages = 0), [wanted]); // a search that was replaced reads no further
 
   async function read() {
     let [items, after, pages] = [[], undefined, 0];
