@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from agentpool import MessageNode, events
+from agentpool.cancellation import in_background
 from agentpool.errors import Unavailable
-from agentpool.runs import transitions
+from agentpool.runs import dispatcher, transitions
 from agentpool.store import processes, runs
 from tests.support import shop
 from tests.support.daemon import async_wait_until
@@ -123,3 +125,24 @@ async def test_an_answer_that_was_cut_short_is_still_so_after_a_resume(open_pool
     await new.service.runs.adopt_orphans()
     seen = await events_of(new, run)
     assert (text_in(seen), seen[-1].reply.stop_reason) == ("half", "max_tokens")
+
+
+@pytest.mark.parametrize(("concerns_the_queue", "scans"), [(False, 1), (True, 2)])
+async def test_a_write_during_a_scan_repeats_it_only_if_it_concerns_the_queue(
+    open_pool, monkeypatch, concerns_the_queue, scans
+):
+    pool = await open_pool()
+    run, storage = await submit(pool, "hi"), pool.get_context().storage
+    replica, reads = dispatcher.Dispatcher(storage, pool.service.runs.bus, pool.get_context), []
+
+    async def read(*_):
+        if not reads:
+            replica.on_topics_changed([run.session_id if concerns_the_queue else "ses_other"])
+        reads.append(1)
+        return {}, {}, [run], []
+
+    monkeypatch.setattr(replica, "_database", SimpleNamespace(read=read))
+    async with in_background(replica.serve()):
+        replica.wake()
+        await async_wait_until(lambda: reads)  # the scans never suspend, so all are over by now
+    assert len(reads) == scans

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from functools import partial
@@ -32,9 +33,14 @@ STOP_TIMEOUT = 5
 """The seconds that runs get to clean up after they are stopped."""
 
 DRAIN_POLL = 0.1
+CAPPED_SCAN_DELAY = 0.1
+"""Under a limit for each user, any replica's write may free a slot. Those within this many seconds share one scan."""
 MAINTENANCE_INTERVAL = 1
 PRUNE_INTERVAL = timedelta(minutes=10)
 CHECKPOINT_RETENTION = timedelta(days=30)
+
+_SLOT_FREED = "slot freed"
+"""The topic for the end of one of this process's own runs."""
 
 UNREADABLE = Failure("internal", "The run or its session could not be read. The server's log has the details.")
 
@@ -61,7 +67,10 @@ class Dispatcher:
         self._pending_releases: dict[str, Run] = {}
         self._changed = asyncio.Event()
         self._pacer = StartPacer()
-        self._scanning = False
+        self._changed_during_scans: list[set[str]] = []
+        """For each read of the queue that is under way, the topics that have changed since it began."""
+        self._active_in_session = Counter[str]()
+        self._next_capped_scan: asyncio.TimerHandle | None = None
         self._stopped = False
 
     @property
@@ -80,6 +89,7 @@ class Dispatcher:
         resources = self.resources.get(run.id) or ConnectionResources()
         execution = self._executions[run.id] = RunExecution(self._host(run), self._bus, claimed, resources, self._pacer)
         self._tasks.add(execution.done)
+        self._active_in_session[run.session_id] += 1
         execution.done.add_done_callback(partial(self._on_finished, execution))
 
     def wake(self, session_id: str | None = None) -> None:
@@ -91,10 +101,24 @@ class Dispatcher:
         """Another process changed these sessions, or other topics of `agentpool.store.database`."""
         for topic in topics:
             self._bus.wake(topic)
-        capped = self.queued_sessions and self._host().manifest.limits.concurrent_runs_per_user is not None
-        ours = self.queued_sessions.union(execution.run.session_id for execution in self._executions.values())
-        if capped or self._scanning or not ours.isdisjoint(topics):
+        for changed in self._changed_during_scans:
+            changed.update(topics)
+        if any(topic in self._active_in_session for topic in topics):
             self._changed.set()
+        self._wake_queue_for(topics)
+
+    def _wake_queue_for(self, topics: Collection[str]) -> None:
+        """Read the queue again if these changes may let one of its runs start."""
+        if not (topics and self.queued_sessions):
+            return
+        if _SLOT_FREED in topics or not self.queued_sessions.isdisjoint(topics):
+            self._changed.set()
+        elif self._host().manifest.limits.concurrent_runs_per_user is not None and not self._next_capped_scan:
+            self._next_capped_scan = asyncio.get_running_loop().call_later(CAPPED_SCAN_DELAY, self._scan_capped)
+
+    def _scan_capped(self) -> None:
+        self._next_capped_scan = None
+        self._changed.set()
 
     def release_later(self, run: Run) -> None:
         """Release a run while the store is unreachable: a bound run stops now, and the store is updated later."""
@@ -192,10 +216,12 @@ class Dispatcher:
         """Compare this process's runs with the store: stop those that are lost or cancelled, and start queued ones."""
         await self._store_pending()
         executions, with_resources = dict(self._executions), set(self.resources)
-        self._scanning = True
-        known = executions.keys() | with_resources
-        states, breakpoints, queued, ready = await self._database.read(_scan, self.capacity, known, self.draining)
-        self._scanning = False
+        known, changed = executions.keys() | with_resources, set[str]()
+        self._changed_during_scans.append(changed)
+        try:
+            states, breakpoints, queued, ready = await self._database.read(_scan, self.capacity, known, self.draining)
+        finally:
+            self._changed_during_scans = [other for other in self._changed_during_scans if other is not changed]
         for run_id in with_resources - states.keys():
             self.resources.pop(run_id, None)
         for run_id, execution in executions.items():
@@ -207,6 +233,7 @@ class Dispatcher:
             elif run_id in breakpoints:
                 execution.set_breakpoints(breakpoints[run_id])
         self.queued_sessions = {run.session_id for run in queued}
+        self._wake_queue_for(changed)
         for run in ready:
             if not self._stopped and not (self.draining and run.detached):
                 await self._claim(run)
@@ -233,6 +260,11 @@ class Dispatcher:
     def _on_finished(self, execution: RunExecution, task: asyncio.Future[None]) -> None:
         run = execution.run
         self._tasks.remove(task)
+        self._active_in_session[run.session_id] -= 1
+        if not self._active_in_session[run.session_id]:
+            del self._active_in_session[run.session_id]
+        for changed in self._changed_during_scans:
+            changed.add(_SLOT_FREED)
         if self._executions.get(run.id) is execution:
             del self._executions[run.id]
         if execution.log.failure:
@@ -241,7 +273,7 @@ class Dispatcher:
             self.resources.pop(run.id, None)
         if not execution.ended or run.session_id in self.queued_sessions:
             self.wake(run.session_id)
-        elif self.queued_sessions or self._scanning:  # another session's run may be waiting for a free slot
+        elif self.queued_sessions:  # another session's run may be waiting for a free slot
             self._changed.set()
 
 
