@@ -58,9 +58,11 @@ class Gauges:
     """Reads PostgreSQL's counters and clocks."""
 
     def __init__(self, connection: psycopg.Connection[Any], bystander: Server) -> None:
+        self.pid = connection.info.backend_pid
+        """The process of PostgreSQL that answers these gauges."""
         self._connection = connection
         self._bystander = bystander
-        self._postmaster = psutil.Process(connection.info.backend_pid).ppid()
+        self._postmaster = psutil.Process(self.pid).ppid()
 
     def measure_cost(self, replica: Server, callers: int, load: Load = SHORT) -> tuple[float, Cost]:
         """The runs per second, and the cost per second."""
@@ -87,8 +89,7 @@ class Gauges:
 
     def database_seconds(self, since: dict[int, float]) -> float:
         """PostgreSQL's CPU time since a reading of `clocks`, without that of these gauges' own queries."""
-        own = self._connection.info.backend_pid
-        return sum(now - since.get(pid, 0) for pid, now in self.clocks().items() if pid != own)
+        return sum(now - since.get(pid, 0) for pid, now in self.clocks().items() if pid != self.pid)
 
     def has_open_write(self) -> bool:
         return self._row("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid IS NOT NULL)")[0]
@@ -165,8 +166,8 @@ async def all_token_delays_ms(owner: Server, other: Server) -> list[float]:
 
 
 @contextmanager
-def daemons(agentpool: str, urls: Sequence[str]) -> Generator[list[Server]]:
-    with harness.mock("upstream") as upstream, ExitStack() as stack:
+def daemons(agentpool: str, upstream: Server, urls: Sequence[str]) -> Generator[list[Server]]:
+    with ExitStack() as stack:
         command = [agentpool, "serve", str(harness.HERE / "bench.yml"), "--protocol", "openai", "--protocol", "rest"]
         env = {"BENCH_UPSTREAM": f"http://127.0.0.1:{upstream.port}/v1"}
 
@@ -177,6 +178,13 @@ def daemons(agentpool: str, urls: Sequence[str]) -> Generator[list[Server]]:
             servers = list(threads.map(start, urls))
         runs_per_second(servers, 4, seconds=2)  # to warm up
         yield servers
+
+
+def busy_seconds() -> float:
+    """For how long the cores that this process may use have been busy with any program, as their mean."""
+    times = psutil.cpu_times(percpu=True)
+    cores = [times[core] for core in os.sched_getaffinity(0)]
+    return statistics.mean(core.user + core.nice + core.system + core.irq + core.softirq for core in cores)
 
 
 def report_speed(sqlite: Server, first: Server, second: Server) -> None:
@@ -237,19 +245,25 @@ def report_cost(gauges: Gauges, replica: Server, idle: Cost) -> None:
     )
 
 
-def report_scaling(gauges: Gauges, relay: Server, replicas: Sequence[Server], callers: int, seconds: float) -> float:
+def report_scaling(
+    gauges: Gauges, relay: Server, upstream: Server, replicas: Sequence[Server], callers: int, seconds: float
+) -> float:
     """Load one replica and then all, each with the same number of callers. Returns the ratio of their runs."""
     waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 
+    def counters() -> dict[str, float]:
+        return asyncio.run(fetch(relay.port, "/stats")) | {
+            "replicas_ms": load_client.cpu_seconds([replica.pid for replica in replicas]) * 1000,
+            "benchmark_ms": load_client.cpu_seconds([relay.pid, upstream.pid, os.getpid(), gauges.pid]) * 1000,
+            "busy": busy_seconds(),
+        }
+
     def totals(loaded: Sequence[Server], callers: int, seconds: float) -> dict[str, float]:
         """What the whole pool does in a second."""
-        pids = [replica.pid for replica in replicas]
-        counts, clocks, own = asyncio.run(fetch(relay.port, "/stats")), gauges.clocks(), load_client.cpu_seconds(pids)
-        began = time.perf_counter()
-        rate, waiters = gauges.sample(waiting, 0.02, lambda: runs_per_second(loaded, callers, seconds=seconds))
-        spent = {name: count - counts[name] for name, count in asyncio.run(fetch(relay.port, "/stats")).items()}
+        clocks, before, began = gauges.clocks(), counters(), time.perf_counter()
+        rate, waiters = gauges.sample(waiting, 0.1, lambda: runs_per_second(loaded, callers, seconds=seconds))
+        spent = {name: count - before[name] for name, count in counters().items()}
         spent["database_ms"] = gauges.database_seconds(clocks) * 1000
-        spent["replicas_ms"] = (load_client.cpu_seconds(pids) - own) * 1000
         elapsed = time.perf_counter() - began
         return {"runs": rate, "waiting_ms": waiters * 1000} | {name: total / elapsed for name, total in spent.items()}
 
@@ -258,6 +272,7 @@ def report_scaling(gauges: Gauges, relay: Server, replicas: Sequence[Server], ca
     def measure(loaded: Sequence[Server]) -> dict[str, float]:
         busy = totals(loaded, callers, seconds)
         each = {name: max(busy[name] - idle[name], 0) / busy["runs"] for name in busy}
+        own_ms = busy["database_ms"] + busy["replicas_ms"] + busy["benchmark_ms"]
         return {
             "Runs a second": busy["runs"],
             "For each run: round trips": each["round_trips"],
@@ -265,7 +280,10 @@ def report_scaling(gauges: Gauges, relay: Server, replicas: Sequence[Server], ca
             "For each run: writes put off by a lock": each["lock_timeouts"],
             "For each run: PostgreSQL's CPU, ms": each["database_ms"],
             "For each run: the replicas' CPU, ms": each["replicas_ms"],
+            "For each run: the benchmark's own CPU, ms": each["benchmark_ms"],
             "Runs a second that fill a core of PostgreSQL": 1000 / each["database_ms"],
+            "The cores are busy with all of this, %": own_ms / len(os.sched_getaffinity(0)) / 10,
+            "The same, with other programs too, %": busy["busy"] * 100,
         }
 
     one, every = measure(replicas[:1]), measure(replicas)
@@ -304,7 +322,8 @@ def measure_costs(agentpool: str, postgres: Postgres) -> None:
     url = postgres.new_database()
     with (
         tempfile.TemporaryDirectory() as folder,
-        daemons(agentpool, [f"sqlite:///{Path(folder, 'single.db')}", url, url]) as (sqlite, first, second),
+        harness.mock("upstream") as upstream,
+        daemons(agentpool, upstream, [f"sqlite:///{Path(folder, 'single.db')}", url, url]) as (sqlite, first, second),
         psycopg.connect(url, autocommit=True) as connection,
     ):
         gauges = Gauges(connection, second)
@@ -318,16 +337,17 @@ def measure_scaling(agentpool: str, postgres: Postgres, callers: int, seconds: f
     url = postgres.new_database()
     with (
         harness.mock("latency", "--target", str(postgres.port), "--delay-ms", str(LATENCY_MS)) as relay,
-        daemons(agentpool, [url.replace(f":{postgres.port}/", f":{relay.port}/")] * 4) as replicas,
+        harness.mock("upstream") as upstream,
+        daemons(agentpool, upstream, [url.replace(f":{postgres.port}/", f":{relay.port}/")] * 4) as replicas,
         psycopg.connect(url, autocommit=True) as connection,
     ):
-        return report_scaling(Gauges(connection, replicas[-1]), relay, replicas, callers, seconds)
+        return report_scaling(Gauges(connection, replicas[-1]), relay, upstream, replicas, callers, seconds)
 
 
 def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--only", choices=("costs", "scaling"))
-    parser.add_argument("--callers", type=int, default=4, help="on each replica, for scaling")
+    parser.add_argument("--callers", type=int, default=1, help="on each replica, for scaling; more may fill the cores")
     parser.add_argument("--seconds", type=float, default=15, help="of each load, for scaling")
     args = parser.parse_args()
     with Postgres(fsync="on", shared_buffers="128MB") as postgres:
