@@ -36,11 +36,15 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 FLUSH_AFTER = 0.04
+FLUSH_DELTAS_AFTER = 0.25
+"""For a batch of nothing but deltas, unless a follower in another process may be waiting to read them."""
 TAIL_LENGTH = 1024
 SMALL_BATCH = 8
 """A batch of at most this many deltas takes more room for its row than for its text."""
 MERGE_AT_LEAST, MERGE_AT_MOST = 3, 15
 """How many small batches the next batch replaces."""
+
+_DELTAS = (TextDelta, ReasoningDelta)
 
 NOT_OWNED = "This process no longer owns the run."
 NOT_STORED = Failure("interrupted", "The run was stopped because it could not be stored.")
@@ -83,7 +87,7 @@ class RunLog:
     def emit(self, event: Event) -> None:
         if not self.closed:
             self._changes.events.append(event)
-            self._writer.schedule(self)
+            self._writer.schedule(self, is_delta=isinstance(event, _DELTAS))
             self._publish(event)
 
     async def sync(self) -> None:
@@ -144,7 +148,7 @@ class RunLog:
     def _merge_small_batches(self, taken: RunChanges) -> None:
         """A slow stream stores a row for nearly each token. Now and then, one row takes the place of those."""
         stored, events = self._small_batches, taken.events
-        is_small = len(events) <= SMALL_BATCH and all(isinstance(e, TextDelta | ReasoningDelta) for e in events)
+        is_small = len(events) <= SMALL_BATCH and all(isinstance(event, _DELTAS) for event in events)
         if is_small and len(stored) < MERGE_AT_MOST:
             stored.append(events)
             return
@@ -178,6 +182,7 @@ class LogWriter:
         self._database = database
         self._dirty: set[RunLog] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._is_deferred = False
 
     def open(self, run: Run, on_lost: Callable[[], object]) -> RunLog:
         log = self.live[run.id] = RunLog(self, run, on_lost)
@@ -200,10 +205,14 @@ class LogWriter:
         self._dirty.discard(log)
         self.wake(log.run.session_id)
 
-    def schedule(self, log: RunLog) -> None:
+    def schedule(self, log: RunLog, *, is_delta: bool = False) -> None:
         self._dirty.add(log)
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(FLUSH_AFTER, self._write_dirty)
+        if self._timer is None or (self._is_deferred and not is_delta):
+            if self._timer:
+                self._timer.cancel()
+            self._is_deferred = is_delta and not self._database.is_shared
+            delay = FLUSH_DELTAS_AFTER if self._is_deferred else FLUSH_AFTER
+            self._timer = asyncio.get_running_loop().call_later(delay, self._write_dirty)
 
     def write(
         self, batch: list[RunLog], *, sync: bool = False, has_unpublished: bool = False

@@ -66,6 +66,29 @@ def import_object(import_path: str, folder: Path) -> Any:
     Raises:
         ImportFailed: There is no such object, or its module raised.
     """
+    found, names = _already_imported(import_path, Path(folder).resolve()) or _import_innermost(import_path, folder)
+    for name in names:
+        if not hasattr(found, name):
+            raise ImportFailed(_no_such_name(import_path, _describe_object(found), name, dir(found)))
+        found = getattr(found, name)
+    return found
+
+
+def _already_imported(import_path: str, folder: Path) -> tuple[ModuleType, list[str]] | None:
+    """The module and the names after it, if it is a file in `folder` that an earlier import path has loaded.
+
+    Most tools share a module, and each import would have to copy `sys.modules` several times.
+    """
+    name, _, attributes = import_path.partition(":" if ":" in import_path else ".")
+    module, file = sys.modules.get(name), folder / f"{name}.py"
+    is_tracked = folder in _sources and file in _sources[folder].stamps
+    if module and attributes and is_tracked and module_file(module) == file and not _parked.get(folder):
+        return None if _is_isolated(folder) else (module, attributes.split("."))
+    return None
+
+
+def _import_innermost(import_path: str, folder: Path) -> tuple[ModuleType, list[str]]:
+    """Import the last module in an import path. Returns it, and the names after it."""
     module_name, colon, attributes = import_path.partition(":")
     names = attributes.split(".") if colon else []
     resolved = Path(folder).resolve()
@@ -79,11 +102,7 @@ def import_object(import_path: str, folder: Path) -> Any:
                 raise ImportFailed(f"cannot import '{import_path}': there is no module '{module_name}'; {advice}")
             module_name, _, name = module_name.rpartition(".")
             names.insert(0, name)
-    for name in names:
-        if not hasattr(found, name):
-            raise ImportFailed(_no_such_name(import_path, _describe_object(found), name, dir(found)))
-        found = getattr(found, name)
-    return found
+    return found, names
 
 
 def import_mistake(import_path: str, top: ModuleSpec) -> str | None:

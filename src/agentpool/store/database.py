@@ -91,6 +91,11 @@ class Database(ABC):
         """Why the database takes no writes, if that is known. The outage has then been logged once."""
 
     @property
+    def is_shared(self) -> bool:
+        """Whether other processes may be using the database."""
+        return True
+
+    @property
     def is_unreachable(self) -> bool:
         return self.outage is not None
 

@@ -29,6 +29,8 @@ LOCKED_AFTER = 5
 """Seconds after which another process's lock counts as an outage."""
 RETRY_INTERVAL = 0.5
 POLL_INTERVAL = 0.05
+SHARED_FOR = 10
+"""Seconds after another process's write for which the file counts as shared. Its heartbeats come more often."""
 READERS = 4
 MIN_FREE_BYTES = 2**20
 """With less free space a disk still counts as full, although a small write may fit."""
@@ -47,13 +49,17 @@ class SqliteDatabase(Database):
         super().__init__()
         self.path = path
         self._outage: str | None = None
-        self._outage_began = 0.0
+        self._outage_began = self._shared_until = 0.0
         self._paused: list[DatabaseJob] = []
         """The jobs that wait for the outage to end."""
 
     @property
     def outage(self) -> str | None:
         return self._outage
+
+    @property
+    def is_shared(self) -> bool:
+        return time.monotonic() < self._shared_until
 
     def inspect(self) -> str | None:
         if self.path is None:
@@ -189,6 +195,8 @@ class SqliteDatabase(Database):
         except sqlite3.Error:
             return known
         if version != known:
+            if known is not None:
+                self._shared_until = time.monotonic() + SHARED_FOR
             self._loop.call_soon_threadsafe(self.on_change)
         return version
 
