@@ -10,19 +10,20 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
 from agentpool import AgentPool, RunError
+from tests.support.upstream import Call, script
 
 PRICED = {"house": {"identifier": "openai:house", "api_key": "unused", "price": {"input": 10**6, "output": 10**6}}}
 
 
 @pytest.fixture(params=["chain", "graph"])
 def ask(request, model):
-    async def ask(name, **manifest):
+    async def ask(name, prompt="hello", **manifest):
         pool = AgentPool({"agents": {"other": {"model": "scripted"}}, **manifest}, db="memory")
         pool.register(
             model(name) | StrOutputParser() if request.param == "chain" else create_agent(model(name)), name="it"
         )
         async with pool:
-            return await pool["it"].run("hello")
+            return await pool["it"].run(prompt)
 
     return ask
 
@@ -42,6 +43,12 @@ async def test_the_limit_is_reached_at_the_price_of_a_variant(ask):
 async def test_an_unknown_price_fails_the_run_under_a_limit(ask):
     with pytest.raises(RunError, match="'house' has no known price"):
         await ask("house", limits={"cost_limit": 1})
+
+
+async def test_a_calls_arguments_count_towards_the_size_of_a_response(ask):
+    with pytest.raises(RunError, match=r"limits\.max_response_size") as raised:
+        await ask("house", script(Call("write", text="x" * 2000)), limits={"max_response_size": "1kB"})
+    assert raised.value.failure.code == "limit_exceeded"
 
 
 def graph_of(*nodes):

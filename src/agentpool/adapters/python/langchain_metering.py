@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
-from langchain_core.messages import LC_ID_PREFIX, AIMessage, BaseMessage
+from langchain_core.messages import LC_ID_PREFIX, AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from pydantic_ai.usage import RequestUsage
 
@@ -25,6 +25,7 @@ from agentpool.messages import Message, Usage, now
 from agentpool.models.prices import ModelPricing, RequestSize
 from agentpool.models.request_recorder import ProviderAttempt, current_recorder
 from agentpool.nodes.node import Turn
+from agentpool.response_limits import response_too_long
 from agentpool.spend.meter import unpriced_error
 
 _Tokens = tuple[int, int]
@@ -138,6 +139,8 @@ class _OpenRequest:
     reservation: str | None = None
     tokens: list[str] = field(default_factory=list[str])
     """The text that has arrived."""
+    received: int = 0
+    """The characters of text, reasoning and tool arguments that have arrived."""
 
 
 class _RequestTracker(BaseCallbackHandler):
@@ -171,8 +174,13 @@ class _RequestTracker(BaseCallbackHandler):
             asyncio.run_coroutine_threadsafe(self.reserve(run_id), self.loop).result()
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if request := self._open.get(run_id):
-            request.tokens.append(token if isinstance(token, str) else str(AIMessage(token).text))
+        """Also stops an endless response. The transcript would not, if it is a call's arguments or is not shown."""
+        if not (request := self._open.get(run_id)):
+            return
+        request.tokens.append(text := token if isinstance(token, str) else str(AIMessage(token).text))
+        request.received += len(text) or _size_besides_text(getattr(kwargs.get("chunk"), "message", None))
+        if request.received > (limit := self._manifest.limits.max_response_size):
+            raise response_too_long(limit)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         request = self._open.get(run_id)
@@ -220,10 +228,10 @@ class _RequestTracker(BaseCallbackHandler):
                 provider = answer.response_metadata.get("model_provider")
                 pricing = pricing_of(self._manifest, reported_model(answer), provider)
             usage = reported_usage(answer, pricing)
-        elif isinstance(error, Exception) and not any(request.tokens):
+        elif isinstance(error, Exception) and not any(request.tokens) and not isinstance(error, RunError):
             usage = Usage(requests=1, cost=0)
         received = answer or AIMessage("".join(request.tokens))
-        written = RequestSize(len(f"{received.text}{received.tool_calls or ''}"))
+        written = RequestSize(max(len(f"{received.text}{received.tool_calls or ''}"), request.received))
         charged = usage or _priced(pricing, request.size.likely_tokens, written.likely_tokens)
         self._meter.record(pricing.name, charged, request.reservation, is_estimate=usage is None)
         attempt = ProviderAttempt(
@@ -260,6 +268,14 @@ class _BudgetCallback(AsyncCallbackHandler):
     ) -> None:
         if asyncio.get_running_loop() is self._tracker.loop:
             await self._tracker.reserve(run_id)
+
+
+def _size_besides_text(chunk: object) -> int:
+    """At least 1, so that a stream of empty chunks ends too."""
+    if not isinstance(chunk, AIMessageChunk):
+        return 1
+    arguments = sum(len(call["args"] or "") for call in chunk.tool_call_chunks)
+    return arguments or len(langchain_requests.read_reasoning(chunk)) or 1
 
 
 def _priced(pricing: ModelPricing, sent: int, received: int, cached: int = 0, reasoning: int = 0) -> Usage:
