@@ -3,17 +3,22 @@
 import gc
 import inspect
 import os
+import shutil
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from sqlalchemy import create_mock_engine
 from xdist.scheduler import LoadFileScheduling
 
 from agentpool.manifest import imports
+from agentpool.store import schema
 from tests.support.daemon import FORKS, QUIET, Daemon, write_manifest
+from tests.support.folders import memory_folder
 from tests.support.postgres import Postgres
 from tests.support.programs import NODE_FOLDER, require, run_node
+from tests.support.sampling import mark_the_rest_as_soak
 from tests.support.upstream import Upstream
 
 os.environ.update(QUIET)  # now, since some libraries read it as another conftest imports them
@@ -74,11 +79,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out by --quick")
     config.addinivalue_line("markers", "soak: too costly for every run, and runs only with --soak")
+    config.addinivalue_line("markers", "sample(*names, size=1): without --soak, only a part of the cases runs")
     config.addinivalue_line("markers", "real_model: needs a real model, and runs only with --real-model")
     if not (config.option.soak or config.option.real_model):  # those install packages and download models
         # Each HTTP client would take 30 ms to load the system's certificate authorities. This folder holds none.
         os.environ.pop("SSL_CERT_FILE", None)
         os.environ["SSL_CERT_DIR"] = str(Path(__file__).parent)
+        if folder := memory_folder():  # most tests create a database, and would wait for the disk to sync it
+            os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(folder))
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -86,16 +94,21 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.option.quick and is_slow else None
 
 
-def _is_further_case(item):
-    """Whether this is an async test's second or later set of parameters. Most of those open a pool, in 0.1 s."""
-    indices = item.callspec.indices.values() if hasattr(item, "callspec") else ()
-    return any(indices) and inspect.iscoroutinefunction(item.function)
+def _further_cases(items):
+    """Each async test's second and later cases in the default run. Most of those open a pool, in 0.1 s."""
+    seen = set()
+    for item in items:
+        if inspect.iscoroutinefunction(item.function) and not item.get_closest_marker("soak"):
+            if item.function in seen:
+                yield item
+            seen.add(item.function)
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if not PROCESS_FIXTURES.isdisjoint(item.fixturenames) or _is_further_case(item):
-            item.add_marker(pytest.mark.slow)
+    mark_the_rest_as_soak(items)
+    starting_processes = [item for item in items if not PROCESS_FIXTURES.isdisjoint(item.fixturenames)]
+    for item in (*starting_processes, *_further_cases(items)):
+        item.add_marker(pytest.mark.slow)
     left_out = {"slow": config.option.quick, "soak": not config.option.soak, "real_model": not config.option.real_model}
     deselected = {item for item in items if any(left_out.get(marker.name) for marker in item.iter_markers())}
     config.hook.pytest_deselected(items=list(deselected))
@@ -119,16 +132,57 @@ def upstream():
         yield upstream
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _forget_manifest_folders():
-    """A process keeps every manifest's folder importable. With thousands of them, each import would be slow."""
+@pytest.fixture(scope="session", autouse=True)
+def _compile_the_schema_once():
+    """Each new SQLite database of this process would spend 15 ms on compiling the same statements."""
+    create_all, statements = schema.metadata.create_all, []
+    recorder = create_mock_engine("sqlite://", lambda ddl, *_: statements.append(str(ddl.compile(recorder))))
+    create_all(recorder, checkfirst=False)
+
+    def create(connection, **options):
+        if connection.dialect.name == "sqlite":
+            for statement in statements:
+                connection.exec_driver_sql(statement)
+        else:
+            create_all(connection, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schema.metadata, "create_all", create)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _remove_temporary_files(request, tmp_path_factory):
+    """They may lie in memory, so they are kept only after a failure."""
     yield
-    for folder in imports._appended:
+    if not request.session.testsfailed:
+        shutil.rmtree(tmp_path_factory.getbasetemp(), ignore_errors=True)
+
+
+@contextmanager
+def _forgetting_manifest_folders():
+    """A process keeps every manifest's folder importable, and each one makes the import of a tool slower."""
+    earlier = set(imports._appended)
+    yield
+    added = imports._appended - earlier
+    for folder in added:
         imports._park_modules(folder, {entry.stem for entry in folder.glob("*")})
         del imports._parked[folder]
         sys.path_importer_cache.pop(str(folder), None)
-    sys.path[:] = [entry for entry in sys.path if Path(entry) not in imports._appended]
-    imports._appended.clear()
+    sys.path[:] = [entry for entry in sys.path if Path(entry) not in added]
+    imports._appended.difference_update(added)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_the_modules_folders():
+    with _forgetting_manifest_folders():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_tests_folders():
+    with _forgetting_manifest_folders():
+        yield
 
 
 @contextmanager

@@ -66,7 +66,12 @@ def files_with_mark(folder, pattern="**/*"):
     return sorted(path.name for path in folder.glob(pattern) if path.is_file() and MARK.encode() in path.read_bytes())
 
 
-async def test_erasure_leaves_none_of_the_users_text(either_shop, store):
+@pytest.fixture
+def quick_indexing(monkeypatch):
+    monkeypatch.setattr("agentpool.store.search.SMALL_BATCH_EVERY", 1)
+
+
+async def test_erasure_leaves_none_of_the_users_text(quick_indexing, either_shop, store):
     shop = either_shop
     key = await shop.new_key("ann")
     running = await leave_text_everywhere(shop)

@@ -30,6 +30,7 @@ async def run(pool, prompt):
     return await checked(pool, (await pool.service.triggers.fire(me(pool), "monitor", input=prompt)).id)
 
 
+@pytest.mark.sample("db")
 @ALWAYS_BOTH
 async def test_an_alert_fires_on_its_condition_and_then_cools_down(upstream, receiver, db):
     async with served(monitor(upstream, alert(f"{receiver.url}/hook")), db) as pool:
@@ -126,6 +127,7 @@ async def test_a_users_triggers_are_private_and_their_urls_are_screened(upstream
     assert "not a public address" in result.problem and not receiver.posts
 
 
+@pytest.mark.sample("db")
 @ALWAYS_BOTH
 async def test_an_agent_that_takes_a_deleted_ones_name_gets_neither_its_cooldown_nor_its_messages(
     upstream, receiver, db

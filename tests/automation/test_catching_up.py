@@ -47,6 +47,7 @@ async def runs_after_a_restart(source, db):
         return len(await executions(pool))
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(
     ("meanwhile", "runs"),
     [(yearly(status="draft"), 0), (yearly(status="paused"), 0), (yearly(MIDSUMMER), 0), (yearly(), 1)],
@@ -62,6 +63,7 @@ async def test_a_stored_agent_catches_up_only_on_ticks_at_which_it_was_active(up
     assert await runs_after_a_restart(source, db) == runs
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(
     ("meanwhile", "runs"), [({"enabled": False}, 0), ({"schedule": MIDSUMMER}, 0), ({"prompt": "Look."}, 1)]
 )

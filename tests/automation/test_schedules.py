@@ -29,6 +29,7 @@ def only_target(pool):
     return target, *target.triggers.values()
 
 
+@pytest.mark.sample()
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("night", "schedule"),

@@ -150,6 +150,7 @@ async def test_what_only_the_model_was_shown_is_kept_until_the_session_is_cleare
     assert "Ann" not in str(await stored(shop))
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize("api", APIS)
 async def test_each_attempt_has_its_error_tokens_and_cost_on_every_api(open_shop, api):
     answers = [refusal(503, "out of tea", retry_after_ms="1"), [("call", ['{"order_id": 7}'])], [("text", ["Sent."])]]

@@ -12,7 +12,7 @@ import pytest
 
 from agentpool.evals import Dataset
 from agentpool.manifest import load_manifest
-from tests.support.daemon import child_env, run_cli, wait_until, write_manifest
+from tests.support.daemon import run_cli, shell_env, wait_until, write_manifest
 from tests.support.programs import require
 from tests.support.upstream import Request, Say, text_of
 
@@ -50,7 +50,7 @@ def test_corrections_become_a_served_version_and_the_test_split_stays_unseen(sta
 
     def sh(commands, **variables):
         commands = commands.replace("localhost:8000", f"127.0.0.1:{daemon.port}")
-        env = child_env(models | variables)
+        env = shell_env(models | variables)
         done = subprocess.run(["sh", "-ec", commands], cwd=daemon.folder, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout

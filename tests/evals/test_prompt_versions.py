@@ -36,6 +36,7 @@ def override(config, **keys):
     config.with_name("prompts.json").write_text(json.dumps({"prompt_versions": {"desk": keys}}))
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize("node", ["desk", "line"])
 async def test_a_session_keeps_its_version_until_that_versions_weight_is_zero(tmp_path, upstream, node):
     config = write_manifest(tmp_path, MANIFEST)

@@ -107,6 +107,7 @@ def rest(http, text):
     return http.post("/api/v1/agents/desk/invoke", json={"input": text})
 
 
+@pytest.mark.sample(size=3)
 @pytest.mark.parametrize("send", [chat, responses, agui, a2a, mcp, opencode, acp, rest], ids=lambda f: f.__name__)
 def test_every_protocol_takes_the_version_from_a_header(users, upstream, send):
     text, daemon = uuid.uuid4().hex, users.ann.daemon

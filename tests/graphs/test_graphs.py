@@ -83,6 +83,7 @@ async def test_a_loop_around_a_fork_joins_anew_each_time(answer):
 MAP = graph("{from: start, to: a, map: true}, {from: a, to: b}, {from: b, to: end}", a="inc", b="same")
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(
     ("items", "result"), [([], []), (list(range(25)), list(range(1, 26))), ("[1]", [2]), ({"n": 1, "of": [4]}, [5])]
 )
@@ -107,6 +108,7 @@ def guarded(condition):
     return graph(f"{{from: start, to: a}}, {{from: a, to: end, condition: {condition}}}", a="same")
 
 
+@pytest.mark.sample(size=4)
 @pytest.mark.parametrize(
     ("manifest", "value", "code", "words"),
     [
@@ -233,6 +235,7 @@ async def test_a_loop_around_a_map_around_a_team_resumes_in_new_pools(write, tmp
     assert reply.usage.requests == 16
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(
     "edges",
     [

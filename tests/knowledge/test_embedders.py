@@ -16,6 +16,8 @@ from tests.support.runs import LOCAL
 from tests.support.tool_calls import result_of
 from tests.support.upstream import Call
 
+pytestmark = pytest.mark.sample("new_store")
+
 TOPICS = [("return", "refund"), ("shipping", "postage"), ("jasmine", "flower")]
 
 

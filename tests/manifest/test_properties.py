@@ -140,7 +140,7 @@ def test_any_change_to_a_manifest_loads_or_is_located(path, content, allow_unset
     assert_loads_or_is_located(path, content, allow_unset)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_any_value_anywhere_gives_a_manifest_or_a_manifest_error(tmp_path):
     original = yaml.safe_load(EVERYTHING)
     junk = [None, True, -1, 1e308, "", "\0", "${", "end", "house", [], [[]], [None], {}, {"type": []}, {"type": "x"}]
@@ -169,7 +169,7 @@ async def test_the_unchanged_manifest_gives_a_pool(path):
     assert sorted(await node_names(path, RUNNABLE)) == ["desk", "graph", "heir", "judge", "pair"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @examples_limit(30)
 @given(mutated(yaml.safe_load(RUNNABLE), scalars, ()))
 async def test_any_change_to_a_manifest_gives_a_pool_or_is_located(path, content):

@@ -123,6 +123,7 @@ async def test_an_endless_body_fails_the_run_with_any_sdk(failure_from, monkeypa
     assert (failure.code, "its response is over 1 MiB" in failure.message) == ("limit_exceeded", True)
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(
     ("model", "opening", "ping"),
     [

@@ -17,6 +17,7 @@ UNPRICED = {"identifier": "openai:house", "base_url": "http://127.0.0.1:9"}
 LIMIT = {"cost_limit": 1}
 
 
+@pytest.mark.sample("agent")
 @pytest.mark.parametrize("agent", [None, WATCHED])
 @pytest.mark.parametrize(
     ("keys", "usage", "cost"),

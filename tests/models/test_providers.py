@@ -87,7 +87,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
         build_model(ProviderModelConfig(identifier="groq:llama"))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_no_sdk_is_imported_until_it_is_used():
     program = (
         "import sys, pathlib, pydantic_ai, agentpool.models, agentpool.tools.mcp\n"

@@ -97,6 +97,7 @@ BROKEN_OFF = {
 }
 
 
+@pytest.mark.sample("path")
 @pytest.mark.parametrize("path", ["relay", "stream"])
 @pytest.mark.parametrize("case", BROKEN_OFF)
 async def test_an_answer_that_was_broken_off_is_retried_and_then_fails(case, path):
@@ -159,6 +160,7 @@ OVERFLOWS = [
 ]
 
 
+@pytest.mark.sample(size=4)
 @pytest.mark.parametrize(("status", "words"), OVERFLOWS)
 async def test_an_overflow_compacts_the_session(status, words):
     def reply(request):
@@ -320,6 +322,7 @@ def whole_replies(api):
     return [Reply(json.dumps(usual | body, indent=1), headers=JSON) for body in bodies]
 
 
+@pytest.mark.sample(size=3)
 @pytest.mark.parametrize("content_type", ["application/json", "text/event-stream"])
 @pytest.mark.parametrize("api", FORMATS)
 async def test_one_json_reply_in_place_of_a_stream_is_read(api, content_type):

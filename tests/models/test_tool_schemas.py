@@ -10,6 +10,8 @@ from tests.models.stand_ins import answer, call, desk
 from tests.support.site import Site
 from tests.tools.test_mcp_connection import RawMcpServer
 
+pytestmark = pytest.mark.sample("api")
+
 APIS = ["chat", "responses", "anthropic"]
 TEXT = {"type": "string"}
 BY_ID = {"type": "object", "properties": {"id": {"type": "integer"}}, "required": ["id"], "additionalProperties": False}

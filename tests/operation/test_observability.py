@@ -203,7 +203,7 @@ def test_tracing_without_its_extra_says_what_to_install(monkeypatch):
         AgentPool({"agents": {"a": {"model": "scripted"}}, "tracing": {"endpoint": "http://127.0.0.1:1"}}, db="memory")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_no_exporter_is_imported_until_it_is_used():
     program = """if True:
         import sys, agentpool, agentpool_server

@@ -61,6 +61,7 @@ EDITS = {
 }
 
 
+@pytest.mark.sample(size=4)
 @pytest.mark.parametrize(("history", "gone"), EDITS.values(), ids=EDITS)
 async def test_the_model_sees_the_edited_history_and_the_replaced_turns_stay_readable(pool, upstream, history, gone):
     await chat(pool, "a", "b", "c")
@@ -85,6 +86,7 @@ NOT_EDITS = {
 }
 
 
+@pytest.mark.sample(size=4)
 @pytest.mark.parametrize("history", NOT_EDITS.values(), ids=NOT_EDITS)
 async def test_trimming_and_rewrapping_are_not_editing(pool, upstream, history):
     await chat(pool, "a", "b", "c d")
@@ -125,6 +127,7 @@ async def test_repeated_messages_are_told_apart_by_their_answers(pool, upstream)
     assert seen(upstream) == [*history[:6], "go back"]
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize("length", [2, 40])
 async def test_a_client_that_always_resends_edits_its_first_message_without_an_id(pool, upstream, length):
     await chat(pool, *(prompts := ["Where is order 7?", *map(str, range(1, length))]))

@@ -91,6 +91,7 @@ async def test_a_target_or_a_worker_sees_more_than_the_agent_that_calls_it(pool,
     assert seen(upstream.requests[asked + 1])[: len(HISTORY)] == HISTORY
 
 
+@pytest.mark.soak
 async def test_a_handoff_and_a_summary_are_found_behind_many_messages(pool, upstream, rows_read):
     await outcome_of(pool, await submit(pool, "/compact", "whole", session="s", commands=True))
     rows_read.clear()

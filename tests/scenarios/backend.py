@@ -12,8 +12,8 @@ To add one, add a module to `backends/` with a table of its variants:
 Each key names the agent in the manifest, and its tests: `pytest tests/scenarios -k remote-a2a`.
 
 `--soak` runs every scenario of every backend on every front. Without it the native agent runs each scenario on the
-fronts that the scenario names. Each other backend runs plain text on every front, and each other scenario on one of
-`MAIN_FRONTS`, which differs among backends.
+fronts that the scenario names. Each other backend runs each scenario on one of `MAIN_FRONTS`, which differs among
+backends.
 """
 
 import importlib
@@ -29,7 +29,6 @@ from tests.support.daemon import QUICK_RESILIENCE
 
 MAIN_FRONTS = ("chat-streamed", "acp", "a2a-jsonrpc")
 KEEPING_OWN_HISTORY = ("langgraph", "program", "remote-sdk")
-PLAIN_TEXT = "test_a_prompt_gets_its_answer_in_a_new_session"
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Backend:
 
     def runs_by_default(self, test, fronts):
         """`fronts` are those that the case names: none, one, or two of which the second answers the first."""
-        if self.soak or self.on_every_front or test == PLAIN_TEXT:
+        if self.soak or self.on_every_front:
             return not self.soak
         if not fronts:  # it goes through all of them
             return self.agent in KEEPING_OWN_HISTORY

@@ -30,8 +30,11 @@ def all_in_soak(sample):
 
 
 on_each_protocol = on_drivers(ONE_FOR_EACH_PROTOCOL)
-on_a_few = on_drivers(A_FEW)
-"""For what the core does alike for every protocol."""
+
+
+def on_a_few(test):
+    """For what the core does alike for every protocol. The three protocols differ from test to test."""
+    return pytest.mark.sample("driver", size=3)(on_each_protocol(test))
 
 
 def selected(session):

@@ -78,7 +78,7 @@ async def test_later_turns_bring_back_reasoning_and_signatures_and_the_instructi
         assert "system" not in [message["role"] for message in rest]
 
 
-@on_each_protocol
+@on_a_few
 async def test_text_that_comes_a_byte_at_a_time_or_in_halves_of_a_pair_is_whole(driver, stage):
     first = chunk(content="안녕 👩‍👧 one\u2028two ")
     line = f"data: {json.dumps(first, ensure_ascii=False)}\n\n"
@@ -118,7 +118,7 @@ async def test_an_error_in_place_of_a_chunk_fails_the_turn_and_half_an_answer_is
     assert "half an" not in str(stage.seen_with(await goes_on(driver, session)))
 
 
-@on_each_protocol
+@on_a_few
 async def test_a_session_goes_on_after_a_cancellation_during_a_tool(driver, stage):
     key, session = unique(), unique()
     outcome = await driver.send_and_cancel(
@@ -131,7 +131,7 @@ async def test_a_session_goes_on_after_a_cancellation_during_a_tool(driver, stag
 
 
 @pytest.mark.parametrize("place", ["first", "second"])
-@on_each_protocol
+@on_a_few
 async def test_a_message_that_overlaps_anothers_runs_in_its_turn(driver, stage, upstream, place):
     rest, hold, session = await stage.driver("rest"), Hold("", "At last."), unique()
     one, other = (driver, rest) if place == "first" else (rest, driver)

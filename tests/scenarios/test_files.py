@@ -48,6 +48,7 @@ async def received(driver, outcome):
         return [file if isinstance(file, bytes) else (await http.get(file)).content for file in files]
 
 
+@pytest.mark.sample(size=6)
 async def test_a_tools_file_comes_once_with_its_answer(driver):
     first = await driver.send("desk", script(Call("sales"), Say("Here are the sales.")))
     assert first.text.startswith("Here are the sales.")

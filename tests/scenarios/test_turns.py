@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenarios.stage import DRIVERS, on_each_protocol, unique
+from tests.scenarios.stage import DRIVERS, on_a_few, on_each_protocol, unique
 from tests.support.daemon import async_wait_until
 from tests.support.upstream import Call, Cut, Hold, HttpError, Say, script
 
@@ -26,13 +26,13 @@ async def test_a_tools_result_reaches_the_answer(driver, backend):
     assert answer_in(outcome) == "Good news: order 7 has shipped"
 
 
-@on_each_protocol
+@on_a_few
 async def test_a_sequential_team_answers_as_its_last_member(driver, backend):
     outcome = await driver.send(backend.sequence, script(desk=[Say("a draft")]))
     assert answer_in(outcome) == "clerk says: a draft"
 
 
-@on_each_protocol
+@on_a_few
 async def test_a_parallel_team_gives_each_members_answer_once(driver, backend):
     one, other = "the tide is coming in", "the wind has turned north"
     text = answer_in(await driver.send(backend.parallel, script(desk=[Say(one)], clerk=[Say(other)])))
@@ -48,6 +48,7 @@ async def test_text_that_is_not_ascii_arrives_and_is_stored_intact(driver, backe
     assert await stage.stored(outcome.session) == [("user", prompt), ("assistant", outcome.text)]
 
 
+@pytest.mark.sample("named_by")
 @pytest.mark.parametrize("named_by", ["server", "client"])
 async def test_three_turns_are_seen_and_stored_once_each(driver, backend, stage, named_by):
     session, said = unique() if named_by == "client" else None, []
@@ -80,7 +81,7 @@ async def test_a_rejected_tool_does_not_run_and_the_model_is_told(driver, backen
 
 
 @pytest.mark.parametrize("team", ["sequence", "parallel"])
-@on_each_protocol
+@on_a_few
 async def test_a_members_approval_is_asked_of_the_client_and_the_team_finishes(driver, backend, stage, team):
     refund = await stage.raise_refund(driver, getattr(backend, team))
     text = answer_in(await refund.answer_on(driver))
@@ -98,6 +99,7 @@ async def test_cancelling_hangs_up_on_the_model_and_the_next_turn_works(driver, 
     assert await stage.statuses(session) == ["cancelled", "completed"]
 
 
+@pytest.mark.sample("fault")
 @pytest.mark.parametrize("fault", [HttpError(500), Cut()], ids=["error", "cut"])
 async def test_a_failing_model_fails_the_turn_and_the_next_one_works(driver, backend, stage, fault):
     outcome = await driver.send(backend.agent, script(fault), session := unique())

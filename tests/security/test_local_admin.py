@@ -136,7 +136,7 @@ def test_attach_finds_the_admin_key(daemon, tmp_path):
     assert "Only an admin" in answer(XDG_STATE_HOME=str(tmp_path))["error"]["message"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_workers_share_a_key_that_ends_with_the_daemon(start_daemon):
     daemon = start_daemon(MANIFEST, "--workers", 2, "--protocol", "rest", env=DEFAULTS)
     key = key_file(daemon).read_text()
@@ -150,7 +150,7 @@ def test_a_flag_makes_every_loopback_caller_an_admin(start_daemon):
     assert get(daemon.url + CONFIG).status_code == 200
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_serve_on_a_terminal_prints_a_studio_link_that_signs_in_as_the_admin(terminal_output, visit):  # noqa: F811
     link, url = re.search(r"Studio as an admin: ((\S+)/studio/#key=\S+)", terminal_output).groups()
     page = visit(SimpleNamespace(url=url), "/agents/desk/config")

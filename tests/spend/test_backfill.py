@@ -3,12 +3,15 @@
 import json
 from functools import partial
 
+import pytest
 from sqlalchemy import select
 
 from agentpool.store import balances, ledger
 from agentpool.store.ledger import UsageQuery
 from agentpool.store.schema import EPOCH
 from tests.store.test_migrations import connected, insert, released
+
+pytestmark = pytest.mark.sample("new_store")
 
 __all__ = ["released"]
 

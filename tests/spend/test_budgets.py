@@ -113,6 +113,7 @@ async def test_a_budget_renews(open_pool, monkeypatch):
     assert await attempt(pool, ADA) == "completed"
 
 
+@pytest.mark.sample("new_store")
 async def test_notices_go_out_once_at_80_and_at_100_percent(open_pool, store):
     with receiving() as receiver:
         notify = [{"webhook": f"{receiver.url}/{kind}", "format": kind} for kind in ("json", "slack")]

@@ -1,8 +1,12 @@
 """How the events of a slow stream are stored."""
 
+import pytest
+
 from agentpool import MessageNode
 from agentpool.records import Cursor
 from tests.support.runs import outcome_of, records_of, submit
+
+pytestmark = pytest.mark.sample("new_store")
 
 TOKENS = [f"{number:04} " for number in range(200)]
 

@@ -127,6 +127,7 @@ def test_all_is_served_and_a_waiting_run_resumes(released, tmp_path, start_daemo
     assert_is_served_and_resumed(released.url, tmp_path, start_daemon)
 
 
+@pytest.mark.sample("new_store")
 async def test_each_step_is_logged_and_a_later_start_logs_nothing(released, caplog):
     for _ in range(2):
         await migrate(released)
@@ -181,6 +182,7 @@ def test_a_file_is_copied_to_postgresql_without_being_migrated_itself(postgres, 
     assert_is_served_and_resumed(target.url, tmp_path, start_daemon)
 
 
+@pytest.mark.sample("new_store")
 async def test_interrupts_with_equal_times_become_one_wait(released):
     first = add_second_wait(released)
     async with AgentPool(db=released.url) as pool:
@@ -190,6 +192,7 @@ async def test_interrupts_with_equal_times_become_one_wait(released):
     assert [interrupt.wait_id for interrupt in waiting.interrupts] == [first["id"]]
 
 
+@pytest.mark.sample("new_store")
 async def test_a_response_names_the_wait_that_it_follows(released):
     first = add_second_wait(released)
     run_id, kept = first["run_id"], {"id": "resp_1", "echo": {"model": "é"}, "followers": 1}
@@ -209,6 +212,7 @@ async def test_a_response_names_the_wait_that_it_follows(released):
     assert [note.value for note in notes] == [kept, kept]
 
 
+@pytest.mark.sample("new_store")
 async def test_keys_and_addresses_are_split_into_columns(released):
     node, workspace = "monitor", "North é/100%"
     old = "monitor North%20%C3%A9/100%25"
@@ -240,6 +244,7 @@ async def test_keys_and_addresses_are_split_into_columns(released):
     assert released.sql("SELECT DISTINCT at FROM shared_timestamps") == [(NOW,)]
 
 
+@pytest.mark.sample("new_store")
 async def test_a_missed_tick_fires_and_a_pending_alert_is_sent(released):
     tick = {"kind": "tick", "key": "time UTC 0 0 1 1 * monitor default", "at": NOW - 9000 * HOUR}
     insert(released, "marks", tick)
@@ -254,6 +259,7 @@ async def test_a_missed_tick_fires_and_a_pending_alert_is_sent(released):
             assert (await async_wait_until(lambda: receiver.posts["hook"]))[0].body == notice
 
 
+@pytest.mark.sample("new_store")
 async def test_a_stored_agents_schedule_makes_up_for_its_missed_tick(released, tmp_path):
     ((definition,),) = released.sql("SELECT definition FROM stored_agents")
     schedule = {"cron": "0 0 1 1 *", "timezone": "UTC", "prompt": "Hi", "skip_missed": False, "overlap": "skip"}
@@ -266,6 +272,7 @@ async def test_a_stored_agents_schedule_makes_up_for_its_missed_tick(released, t
         assert await async_wait_until(lambda: released.sql(finished)) == [("Hi",)]
 
 
+@pytest.mark.sample("new_store")
 async def test_a_pause_holds_and_a_repeated_request_gets_its_first_run(released):
     ((run_id,),) = released.sql("SELECT id FROM runs WHERE status = 'completed'")
     firing_id = digest("monitor default", "time", json.dumps(["manual", "default", "local", "key"]))

@@ -185,6 +185,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
         AgentPool(db="postgresql://127.0.0.1/pool")
 
 
+@pytest.mark.soak
 def test_a_daemon_on_sqlite_imports_nothing_of_postgres():
     program = """
 import asyncio, sys

@@ -14,6 +14,7 @@ from agentpool import AgentPool
 from agentpool.errors import InvalidRequest, Unavailable
 from tests.rest_api.client import Api
 from tests.support.daemon import DEADLINE, free_port, wait_until
+from tests.support.folders import socket_folder
 from tests.support.postgres import Postgres, query
 from tests.support.programs import require
 from tests.support.runs import LOCAL
@@ -25,7 +26,7 @@ MANIFEST = "agents: {desk: {model: {rules: [{reply: Hello}]}}}"
 
 @pytest.fixture(scope="module")
 def server():
-    with tempfile.TemporaryDirectory() as sockets:
+    with tempfile.TemporaryDirectory(dir=socket_folder()) as sockets:
         Path(sockets).chmod(0o777)
         with Postgres(unix_socket_directories=sockets) as server:
             query(server.url(), "CREATE DATABASE agentpool")
@@ -50,6 +51,7 @@ def urls(request, server):
     return url, postgres.url(name if "{name}" in request.param else "agentpool")
 
 
+@pytest.mark.sample(size=2)
 async def test_a_pool_opens_each_form_of_url(urls):
     url, plain = urls
     async with AgentPool(db=url) as pool:

@@ -75,6 +75,7 @@ async def test_a_phrase_is_found_from_the_start_of_a_word_in_any_case_and_script
     assert store.sql("SELECT count(*) FROM search_entries") == [(8,)]
 
 
+@pytest.mark.sample("new_store")
 async def test_a_result_has_the_first_matching_message_and_a_page_follows_the_last(searcher):
     await searcher.add("old", "nothing", "Straße " * 40 + "a blue teapot " + "filler " * 40, "another teapot")
     await searcher.add("new", "nothing", title="Teapots")
@@ -86,6 +87,7 @@ async def test_a_result_has_the_first_matching_message_and_a_page_follows_the_la
     assert said.excerpt[0] == said.excerpt[-1] == "…" and said.excerpt.index("teapot") == search.EXCERPT_MARGIN + 1
 
 
+@pytest.mark.sample("new_store")
 async def test_pages_of_a_common_phrase_go_on_past_the_latest_sessions(searcher, monkeypatch):
     monkeypatch.setattr(search, "SAMPLE_SIZE", 4)
     for alias in "abcdefg":
@@ -148,6 +150,7 @@ async def test_the_index_follows_changes_and_keeps_nothing_of_what_was_removed(s
         assert store.sql("SELECT rowid FROM search_index('dates OR figs OR apples')") == []
 
 
+@pytest.mark.sample("new_store")
 async def test_a_search_leaves_out_undone_turns_until_they_are_restored(searcher):
     folder = await searcher.pool.get_context().folder(LOCAL, None)
     for prompt in "apples", "pears":

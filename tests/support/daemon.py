@@ -33,6 +33,7 @@ from pathlib import Path
 
 import anyio
 
+from tests.support.folders import socket_folder
 from tests.support.fork_server import ADDRESS, ForkServer
 
 AGENTPOOL = str(Path(sys.executable).with_name("agentpool"))
@@ -80,7 +81,7 @@ def child_env(extra=None):
     return {**inherited, **QUIET, **_LOCAL, "PATH": path, "PYTHON": sys.executable, "NO_COLOR": "1", **(extra or {})}
 
 
-FORKS = ForkServer(AGENTPOOL, child_env())
+FORKS = ForkServer(AGENTPOOL, child_env(), socket_folder())
 
 
 def shell_env(extra=None):

@@ -42,9 +42,10 @@ LEFT_OUT = ("__main__", ".migrations.", ".python.", "dbos", ".postgres", "agentp
 class ForkServer:
     """The tests' end. The server starts with the first command, and ends when this process does."""
 
-    def __init__(self, program, env):
+    def __init__(self, program, env, socket_folder=None):
         self._command = [sys.executable, "-P", __file__, program]
         self._env = env
+        self._socket_folder = socket_folder
         self._lock = threading.Lock()
 
     def preload(self, *modules):
@@ -65,7 +66,7 @@ class ForkServer:
         """Start the server unless one runs, and return its address. Requests queue there until it is ready."""
         with self._lock:
             if ADDRESS not in os.environ:
-                folder = tempfile.mkdtemp(prefix="agentpool-forks-")
+                folder = tempfile.mkdtemp(prefix="agentpool-forks-", dir=self._socket_folder)
                 with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
                     requests.bind(f"{folder}/socket")
                     env = {**self._env, "REQUESTS": str(requests.fileno())}

@@ -16,6 +16,7 @@ import uuid
 from pathlib import Path
 
 from tests.support.daemon import DEADLINE, free_port, wait_until
+from tests.support.folders import memory_folder
 from tests.support.programs import require
 
 _SETTINGS = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "fsync": "off", "shared_buffers": "32MB"}
@@ -42,12 +43,6 @@ def pgvector_programs():
     return Path(require(folder / "initdb", "scripts/test --soak installs PostgreSQL with pgvector")).parent
 
 
-def _memory_folder():
-    """A folder in memory, if one has room. Each test creates a database of some 300 files, which is slow on a disk."""
-    shared = Path("/dev/shm")
-    return shared if os.access(shared, os.W_OK) and shutil.disk_usage(shared).free > 8 * 2**30 else None
-
-
 class Postgres:
     def __init__(self, programs=None, **settings):
         self.port = free_port()
@@ -57,7 +52,7 @@ class Postgres:
 
     def __enter__(self):
         # Not under pytest's folder, which only its owner can enter: PostgreSQL refuses to run as root.
-        parent = _memory_folder() if self._settings["fsync"] == "off" else None
+        parent = memory_folder() if self._settings["fsync"] == "off" else None  # each database is some 300 files
         self._folder = Path(tempfile.mkdtemp(prefix="agentpool-postgres-", dir=parent))
         self._options = {"cwd": self._folder, "stdin": subprocess.DEVNULL}
         if os.geteuid() == 0:

@@ -24,6 +24,7 @@ import threading
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.steps import Call, Calls, Cut, Die, ErrorChunk, Hold, HttpError, Output, Raw, Say, script, steps_in
@@ -84,7 +85,7 @@ class Request:
         """The names of the tools on offer."""
         return [tool["function"]["name"] for tool in self.body.get("tools") or []]
 
-    @property
+    @cached_property  # tests search all of a session's requests by it, some in a loop
     def prompt(self):
         """The text of the last user message."""
         return next((text_of(message) for message in reversed(self.messages) if _role(message) == "user"), "")

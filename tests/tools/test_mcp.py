@@ -190,6 +190,7 @@ async def test_an_http_server_is_used_once_it_is_up_and_again_after_a_restart(fo
     assert kind != "sse" or "went away" in caplog.text
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("kind", "path", "args"),
     [pytest.param("streamable-http", "mcp", [], marks=pytest.mark.soak), ("sse", "sse", ["--sse"])],

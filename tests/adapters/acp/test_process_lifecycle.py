@@ -27,6 +27,7 @@ async def pid_of(pool, session=None):
     return int((await pool["desk"].run(doing(Call("pid")), session_id=session)).content)
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(
     ("provider", "command"),
     [
@@ -88,7 +89,7 @@ async def test_a_program_that_fails_in_a_turn_is_replaced_and_the_session_contin
     assert upstream.requests_for(last)[0].messages[0]["content"] == first
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_a_program_that_hangs_in_a_turn_fails_it_and_is_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(acp_client, "CANCEL_TIMEOUT", 0.2)
     async with serving(tmp_path, {"desk": desk()}) as pool:
@@ -112,7 +113,7 @@ async def test_an_approval_closes_when_its_program_dies_or_the_pool_stops(tmp_pa
     assert shop.ledger(tmp_path) == []
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_a_reload_lets_a_program_finish_its_runs_and_leaves_no_process(tmp_path, upstream):
     async with serving(tmp_path, {"desk": desk(max_processes=1)}) as pool:
         old = await pid_of(pool, "s")
@@ -131,7 +132,7 @@ async def test_a_reload_lets_a_program_finish_its_runs_and_leaves_no_process(tmp
     assert (is_alive(new), shop.ledger(tmp_path)) == (False, ["refund 1"])
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_an_approval_that_expires_cancels_the_prompt(tmp_path):
     async with serving(tmp_path, {"desk": desk()}, approvals={"expire_after": 0.1}) as pool:
         await pool.service.runs.adopt_orphans()
@@ -156,7 +157,7 @@ async def test_after_a_restart_a_session_is_reloaded_or_given_its_history(tmp_pa
         assert f"[user] {first}\n\n[desk] desk says: {first}" in request.prompt
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_an_idle_program_stops_and_a_session_that_it_lost_is_given_its_history(tmp_path, upstream):
     async with serving(tmp_path, {"desk": desk("--load", idle_timeout=0.1)}) as pool:
         await pool["desk"].run(first := unique(), session_id="s")
@@ -166,7 +167,7 @@ async def test_an_idle_program_stops_and_a_session_that_it_lost_is_given_its_his
     assert f"[user] {first}" in upstream.requests_for(second)[0].prompt
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_sessions_share_a_bounded_number_of_processes_and_do_not_wait_for_each_other(tmp_path, upstream):
     holds = [Hold(text=unique()) for _ in range(5)]
     async with serving(tmp_path, {"desk": desk(max_processes=2)}) as pool:

@@ -123,6 +123,7 @@ async def test_data_and_files_pass_both_ways(pool):
     assert (reply.content, reply.files) == ("[a.png]", (picture.identified(),))
 
 
+@pytest.mark.sample(size=2)
 @every_variant
 async def test_a_session_is_one_context_with_the_headers_on_each_turn(pool, session, remote):
     for prompt, session_id in [("first", session), ("second", session), ("third", None)]:
@@ -139,6 +140,7 @@ async def test_the_agent_is_sent_other_agents_messages(pool, session):
     assert ("between" in heard, "first" in heard.partition("[echo]")[0]) == (True, False)
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize("variant", VARIANTS)
 async def test_input_required_is_a_question_that_outlives_a_restart(serving, tmp_path, url, variant):
     async with serving(tmp_path, type="a2a", url=f"{url}/{variant}") as pool:
@@ -187,6 +189,7 @@ async def test_a_resent_message_whose_turn_failed_is_not_sent_again_with_the_nex
     assert (await outcome_of(pool, run)).reply.content == "heard next"
 
 
+@pytest.mark.sample()
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["rpc", "polled"])
 async def test_silence_fails_the_run_and_cancels_the_task(serving, url, remote, variant):

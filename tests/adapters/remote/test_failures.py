@@ -55,6 +55,7 @@ def pool_for(request, serving):
     return lambda url, **more: serving(type=protocol, **{key: url}, **more)
 
 
+@pytest.mark.sample("pool_for")
 @pytest.mark.parametrize("fault", [*(f for f in FAULTS if f != "hangs"), pytest.param("hangs", marks=pytest.mark.slow)])
 async def test_a_faulty_server_fails_the_run_with_the_cause(pool_for, url, fault):
     _, code, told = FAULTS[fault]

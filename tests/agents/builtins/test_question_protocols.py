@@ -46,6 +46,7 @@ def test_rest_answers_a_question_but_not_with_nothing(daemon):
     assert answered.json()["output"] == "The user answered: green"
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(("reply", "value"), [("2", "black"), ("1, 2", '["green", "black"]'), ("reject", "reject")])
 def test_the_next_chat_message_is_the_answer(chat, reply, value):
     asked = chat(PROMPT)

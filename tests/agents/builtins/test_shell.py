@@ -42,6 +42,7 @@ async def test_a_command_that_never_ends_is_killed_with_its_children(pool, folde
     await async_wait_until(lambda: not sleepers_in(folder))
 
 
+@pytest.mark.sample("node")
 @pytest.mark.parametrize("node", ["desk", "open"])
 @pytest.mark.parametrize("end", ["exit", "cancel", "shutdown"])
 async def test_no_child_outlives_its_command(config, folder, end, node):

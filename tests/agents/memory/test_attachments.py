@@ -8,6 +8,8 @@ from agentpool import File
 from tests.agents.memory.tools import FILES
 from tests.support.strict_provider import APIS, PDF, PNG, files_in, words_in
 
+pytestmark = pytest.mark.sample("name", size=2)
+
 UNREADABLE = ("zip", "mp4", "wav", "blob", "heic", "docx", "corrupt", "mislabelled")
 on_each_api = pytest.mark.parametrize("name", APIS)
 

@@ -14,6 +14,8 @@ from tests.support.daemon import DEADLINE
 from tests.support.provider import Reply, refusal
 from tests.support.strict_provider import APIS, FORBIDDEN, words_in
 
+pytestmark = pytest.mark.sample("name", size=2)
+
 WINDOW = 6000
 RANDOM_CASES = [
     pytest.param(name, seed, marks=pytest.mark.slow if (name, seed) == ("anthropic", 0) else pytest.mark.soak)

@@ -94,6 +94,7 @@ async def test_a_token_limit_goes_by_size_and_never_drops_the_input(start):
     assert shown(provider.requests[-1]) == ["b", "ok", "c"]
 
 
+@pytest.mark.sample(size=3)
 @pytest.mark.parametrize(
     "memory",
     [

@@ -45,6 +45,7 @@ def ask(client, messages, session):
     return client.chat.completions.create(model="desk", messages=messages, extra_headers=headers).choices[0].message
 
 
+@pytest.mark.sample("named")
 @pytest.mark.parametrize("named", [False, True])
 @pytest.mark.parametrize("kind", ["zip", "wav", "png", "csv"])
 def test_the_turn_after_a_file_works(served, kind, named):

@@ -10,6 +10,8 @@ from tests.support.provider import Reply, chunks, said
 from tests.support.strict_provider import APIS, history_of, words_in
 from tests.support.upstream import chunk
 
+pytestmark = pytest.mark.sample("name", size=2)
+
 BIG = [("call", ['{"lines": 20000}'])]  # 220,000 bytes
 
 

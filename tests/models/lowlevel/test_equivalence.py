@@ -159,6 +159,7 @@ async def play(server, name, seeds):
     return outcomes
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     "seeds",

@@ -63,6 +63,7 @@ async def test_a_later_request_sends_its_cookie(keys, variable, cookies, monkeyp
     assert [head.lower().partition("cookie: ")[2][:6] for head in server.heads] == cookies
 
 
+@pytest.mark.sample("name")
 @pytest.mark.parametrize("name", APIS)
 @pytest.mark.parametrize(
     ("reply", "code"),

@@ -40,6 +40,7 @@ async def post(server, client=None, scheme="http", **options):
         return await post(server, client, scheme, **options)
 
 
+@pytest.mark.sample("name")
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("proxy_scheme", [None, "http", "https"])
 async def test_text_bypasses_the_sdk_through_tls_and_proxies(name, proxy_scheme, certify, bypassed, monkeypatch):

@@ -11,6 +11,8 @@ from tests.protocols.a2a.client import answer_of, assemble, content_of, data, re
 from tests.support.shop import ledger
 from tests.support.upstream import Call, Calls, Say, script
 
+pytestmark = pytest.mark.sample("binding")
+
 orders = itertools.count(100)
 
 

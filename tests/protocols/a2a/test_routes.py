@@ -121,6 +121,7 @@ def test_an_oversized_body_is_refused(http, path, code, chunked):
     assert (response.status_code, response.json()["error"]["code"]) == (413, code)
 
 
+@pytest.mark.sample()
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script_name", "binding"), [("a2a.mjs", "JSONRPC"), ("a2a.mjs", "HTTP+JSON"), ("a2a03.mjs", "JSONRPC")]
@@ -142,7 +143,7 @@ def test_the_npm_clients_stream_answer_and_read_without_a_warning(daemon, node, 
     assert body["kind"] == "task" if script_name == "a2a03.mjs" else list(body) == ["task"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_manuals_example_runs(start_daemon):
     shop = demo_files()
     daemon = start_daemon((ROOT / "configs/demo.yml").read_text(encoding="utf-8"), "--protocol", "a2a", files=shop)

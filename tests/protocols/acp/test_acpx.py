@@ -54,6 +54,7 @@ def said(messages):
     return "".join(u["content"]["text"] for u in updates if u["sessionUpdate"] == "agent_message_chunk")
 
 
+@pytest.mark.soak
 def test_acpx_allows_a_write_and_a_command_and_carries_them_out(acpx, tmp_path):
     steps = Call("write", filePath="a.txt", content="hello"), Call("bash", command="cat a.txt"), Say("{result}")
     status, messages = acpx("--approve-all", "exec", script(*steps))

@@ -35,6 +35,7 @@ async def test_a_turn_asks_uses_the_editor_and_is_loaded_again(connect):
         assert await session.prompt("again") == "end_turn"
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize("scheme", ["ws", "http"])
 @pytest.mark.slow
 def test_the_npm_sdk_prompts_allows_and_loads(daemon, node, scheme):

@@ -35,6 +35,7 @@ async def test_several_approvals_are_asked_together_and_each_answer_counts(daemo
     assert "Reason: too dear" in told[1] and "rejected" in told[2]
 
 
+@pytest.mark.sample("mode")
 @pytest.mark.parametrize(
     "reply",
     [ElicitResult(action="cancel"), ElicitResult(action="accept"), decide("perhaps")],
@@ -146,6 +147,7 @@ def asking(**more):
     return {"prompt": script(Call("question", question="Size?", options=options, **more), Say("{result}"))}
 
 
+@pytest.mark.sample("mode")
 @pytest.mark.parametrize(
     ("multiple", "reply", "told"),
     [

@@ -85,7 +85,7 @@ async def test_a_request_state_survives_a_restart_but_a_handshake_session_does_n
     assert "agentpool approvals approve" in where and "REST" not in where
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_manuals_example_runs(daemon):
     page = (Path(__file__).parents[3] / "docs/clients/mcp.md").read_text(encoding="utf-8")
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("http://127.0.0.1:8000", daemon.url)

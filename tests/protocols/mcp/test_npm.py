@@ -31,6 +31,7 @@ agents:
 """
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize(
     ("client", "version"),
     [("sdk", "2025-11-25"), pytest.param("handshake", "2025-11-25", marks=pytest.mark.soak), ("2026", "2026-07-28")],

@@ -38,6 +38,7 @@ async def test_a_client_gets_approvals_progress_and_cancellation(arguments, tmp_
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("ending", [pytest.param("end of input", marks=pytest.mark.soak), "signal"])
 def test_stdout_is_only_protocol_from_start_to_exit(arguments, tmp_path, upstream, ending):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": child_env(), "encoding": "utf-8"}

@@ -55,6 +55,7 @@ async def test_an_answer_that_was_cut_off_says_so(daemon):
     assert "cut off" in text_of(result)
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize(("mode", "node", "start"), [("legacy", "desk", ""), ("auto", "relay", "[desk] ")])
 @pytest.mark.slow
 async def test_progress_joins_the_text_and_goes_on_while_the_run_is_quiet(daemon, upstream, mode, node, start):

@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 
 from tests.support.daemon import DEADLINE
+from tests.support.folders import socket_folder
 from tests.support.opencode import offline_env, program
 from tests.support.programs import require
 
@@ -50,7 +51,7 @@ class Terminal:
 
 @contextmanager
 def attach(home, *args):
-    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+    with tempfile.TemporaryDirectory(dir=socket_folder()) as folder:
         terminal = Terminal(f"{folder}/tmux", offline_env(home))
         terminal.tmux("new-session", "-d", "-x", "110", "-y", "50", "-c", str(home), program(), "attach", *args)
         try:

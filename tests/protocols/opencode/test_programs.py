@@ -38,6 +38,7 @@ async def begin_over_acp(daemon, prompt):
         await (await editor.new_session()).prompt(prompt)
 
 
+@pytest.mark.soak
 async def test_the_terminal_ui_streams_edits_aborts_and_reopens_an_editors_session(daemon, upstream, tmp_path):
     await begin_over_acp(daemon, "Begun in the editor")
     await asyncio.to_thread(work_in_the_terminal, daemon, upstream, tmp_path)

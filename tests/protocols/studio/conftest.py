@@ -12,6 +12,12 @@ from tests.support.daemon import DEADLINE, Daemon, write_manifest
 from tests.support.programs import require
 
 OFFLINE = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+UNWANTED_FEATURES = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,"  # each window would spend a second of CPU on its address bar
+    # The flag replaces Playwright's own list, so these are from that.
+    "AimEnabled,AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,HttpsUpgrades,LensOverlay,"
+    "MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PaintHolding,PreconnectToSearch"
+)
 MISFITS = """() => [...document.querySelectorAll("button, .button, .icon-button, select, summary, .tabs a, .badge")]
     .filter(it => it.checkVisibility() && !it.closest(".canvas, .skip"))
     .filter(it => {
@@ -39,7 +45,8 @@ def api(daemon):
 def launch_chromium():
     chromium = require("chromium", "the tests of Studio drive it")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=[*OFFLINE.split(), "--disable-sync"])
+        flags = [*OFFLINE.split(), "--disable-sync", f"--disable-features={UNWANTED_FEATURES}"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
         yield browser
         browser.close()
 

@@ -266,6 +266,7 @@ def test_a_long_session_opens_at_its_end_and_pages_back_without_gaps(visit, daem
     expect(page.get_by_text("desk says: One more")).to_be_in_viewport()
 
 
+@pytest.mark.soak
 def test_an_edited_approval_is_shown_as_it_ran_and_typed_answers_answer(visit, daemon, api):
     question = Call("question", question="Which tea?", options=[{"label": "Green"}, {"label": "Black"}])
     page = visit(daemon, "/chat", allow="status of 4")

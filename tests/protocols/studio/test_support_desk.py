@@ -180,6 +180,7 @@ def test_sources_open_at_their_passage_files_download_and_a_handoff_names_the_sp
     expect(page.locator(".speaker")).to_have_text(["billing answers"] * 2)
 
 
+@pytest.mark.soak
 def test_an_approver_decides_on_a_phone_while_the_customer_goes_on_writing(visit, daemon, ann):
     def pay(amount):
         return f"Pay me back. {script(Call('pay', amount=amount, to='Ann', tags=['tea']), Say('{result}'))}"
@@ -230,6 +231,7 @@ def test_an_approver_decides_on_a_phone_while_the_customer_goes_on_writing(visit
     ann.post(f"/runs/{ann.invoke(pay(61), 202, session_id=run['session_id'])['run_id']}/cancel")
 
 
+@pytest.mark.soak
 def test_a_run_shows_each_request_whole_with_its_attempts_tokens_and_cost(visit, daemon, ann):
     session = ann.invoke("Oldest words")["session_id"]
     for _ in range(3):

@@ -10,6 +10,8 @@ from tests.support import shop
 from tests.support.daemon import wait_until
 from tests.support.upstream import Call, Calls, Hold, Say, script, text_of
 
+pytestmark = pytest.mark.sample("any_chat", "streamed", size=2)
+
 
 @pytest.fixture(params=["history", "session and history", "session"])
 def any_chat(request, chat):

@@ -184,6 +184,7 @@ def run_agui(daemon, messages, **fields):
     ).text
 
 
+@pytest.mark.sample("model")
 @pytest.mark.parametrize("model", ["till", "desk", "boss", "pair"])
 @pytest.mark.parametrize(
     ("system", "start"),
@@ -287,6 +288,7 @@ def test_a_reference_to_an_unknown_or_another_users_item_is_refused(client):
             asking.responses.create(model="desk", input=[user("Hi"), *named, user("And?")])
 
 
+@pytest.mark.sample("streamed")
 @pytest.mark.parametrize("style", ["previous", "conversation", resent, references])
 def test_a_client_that_knows_no_approval_item_is_asked_in_text(respond, refunds, style):
     history, name = [user(refunding(number := order()))], unique()
@@ -341,6 +343,7 @@ def test_approve_counts_as_a_text_part_of_its_own(any_chat, refunds):
     assert (said, refunds(number)) == (f"refunded order {number}", 1)
 
 
+@pytest.mark.sample("any_chat")
 @pytest.mark.parametrize(
     "content",
     [

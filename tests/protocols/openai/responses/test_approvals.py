@@ -15,6 +15,7 @@ def times_run(daemon, number):
     return shop.ledger(daemon.folder).count(f"refund {number}")
 
 
+@pytest.mark.sample("respond")
 @pytest.mark.parametrize("model", ["desk", "pair"])
 @pytest.mark.parametrize("style", ["previous", "resent"])
 def test_an_approval_is_answered_without_a_conversation(respond, daemon, model, style):

@@ -34,7 +34,7 @@ def test_the_npm_sdk_holds_whole_conversations(daemon, node):
     assert done.stderr == ""
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "options",
     [
