@@ -21,8 +21,11 @@ STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n"
 PLAIN = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n"
 CHAT, ANTHROPIC = {"identifier": "openai:desk"}, {"identifier": "anthropic:desk"}
 RESPONSES = CHAT | {"api_type": "responses"}
+GOOGLE, HUGGING_FACE = {"identifier": "google:desk"}, {"identifier": "huggingface:shop/desk"}
+GATEWAY = {"identifier": "gateway/openai-chat:desk"}
 
 EMPTY_CANDIDATE = b'data: {"candidates":[{"content":{"role":"model","parts":[{"text":""}]}}]}\n\n'
+FIRST_CANDIDATE = EMPTY_CANDIDATE.replace(b'""', b'"half an"')
 ANTHROPIC_OPENING = (
     b'event: message_start\ndata: {"type":"message_start","message":{"id":"1","model":"desk","content":[],'
     b'"usage":{"input_tokens":1,"output_tokens":0}}}\n\n'
@@ -43,7 +46,7 @@ def arguments(text, **call):
 
 
 @pytest.fixture
-async def failure_from(tmp_path):
+async def failure_from(tmp_path, monkeypatch):
     """Runs an agent against a server that sends `opening`, and then `repeated` without end."""
 
     async def run(opening, repeated, model=CHAT, *, pause=0, agent=None):
@@ -58,7 +61,10 @@ async def failure_from(tmp_path):
 
         server = await stack.enter_async_context(await asyncio.start_server(answer, "127.0.0.1", 0))
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        desk = agent | {"endpoint": url} if agent else {"model": model | {"base_url": url, "api_key": "none"}}
+        monkeypatch.setenv("PYDANTIC_AI_GATEWAY_BASE_URL", url)
+        monkeypatch.setenv("PYDANTIC_AI_GATEWAY_API_KEY", "a-gateway-key")
+        address = {} if model["identifier"].startswith("gateway/") else {"base_url": url, "api_key": "none"}
+        desk = agent | {"endpoint": url} if agent else {"model": model | address}
         limits, resilience = {"max_response_size": "100kB"}, {"retry": {"attempts": 1}}
         manifest = {"agents": {"desk": desk}, "limits": limits, "resilience": resilience}
         async with AgentPool(write_manifest(tmp_path, json.dumps(manifest)), db="memory") as pool:
@@ -80,6 +86,11 @@ async def failure_from(tmp_path):
 )
 async def test_endless_output_fails_the_run(failure_from, opening, repeated):
     failure = await failure_from(STREAM + opening, repeated)
+    assert (failure.code, "limits.max_response_size" in failure.message) == ("limit_exceeded", True)
+
+
+async def test_a_calls_arguments_count_as_output_through_the_gateway(failure_from):
+    failure = await failure_from(STREAM + arguments('{"text": "', name="write"), arguments("word " * 200), GATEWAY)
     assert (failure.code, "limits.max_response_size" in failure.message) == ("limit_exceeded", True)
 
 
@@ -134,12 +145,14 @@ async def test_an_endless_body_fails_the_run_with_any_sdk(failure_from, monkeypa
         (CHAT, STREAM + delta(content="half an"), delta() + b'data: {"id":"1","choices":[]}\n\n'),
         (RESPONSES, STREAM, b'event: keepalive\ndata: {"type":"keepalive","sequence_number":1}\n\n'),
         pytest.param(ANTHROPIC, STREAM, b'event: ping\ndata: {"type": "ping"}\n\n', marks=pytest.mark.soak),
-        pytest.param({"identifier": "google:desk"}, STREAM, b"\n", marks=pytest.mark.soak),
-        pytest.param({"identifier": "google:desk"}, STREAM, EMPTY_CANDIDATE, marks=pytest.mark.soak),
-        pytest.param(
-            {"identifier": "huggingface:shop/desk"}, STREAM, delta(role="assistant", content=""), marks=pytest.mark.soak
-        ),
+        pytest.param(GOOGLE, STREAM, b"\n", marks=pytest.mark.soak),
+        pytest.param(GOOGLE, STREAM, EMPTY_CANDIDATE, marks=pytest.mark.soak),
+        pytest.param(HUGGING_FACE, STREAM, delta(role="assistant", content=""), marks=pytest.mark.soak),
         pytest.param(ANTHROPIC, STREAM + ANTHROPIC_OPENING, ANTHROPIC_EMPTY, marks=pytest.mark.soak),
+        pytest.param(GOOGLE, STREAM + FIRST_CANDIDATE, EMPTY_CANDIDATE, marks=pytest.mark.soak),
+        pytest.param(HUGGING_FACE, STREAM + delta(content="half an"), b": ping\n\n", marks=pytest.mark.soak),
+        pytest.param(GATEWAY, STREAM + delta(content="half an"), b": ping\n\n", marks=pytest.mark.soak),
+        pytest.param({"identifier": "gateway/anthropic:desk"}, STREAM, b": ping\n\n", marks=pytest.mark.soak),
     ],
     ids=[
         "chat",
@@ -153,6 +166,10 @@ async def test_an_endless_body_fails_the_run_with_any_sdk(failure_from, monkeypa
         "empty google",
         "empty huggingface",
         "empty anthropic",
+        "google midway",
+        "huggingface midway",
+        "gateway midway",
+        "anthropic's gateway",
     ],
 )
 async def test_pings_do_not_extend_the_timeout(failure_from, model, opening, ping):

@@ -26,38 +26,6 @@ _LABELS = {"part_kind", "part_delta_kind", "provider_name", "id", "tool_call_id"
 """The fields that an empty part or delta has too."""
 
 
-class FirstOutputModel(LightWrapperModel):
-    """Fails a stream that has no output within `timeout`. It does no work for each event."""
-
-    def __init__(self, wrapped: Model, timeout: float | None) -> None:
-        super().__init__(wrapped)
-        self._timeout = timeout or DEFAULT_HTTP_TIMEOUT
-
-    @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ai.ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncGenerator[StreamedResponse]:
-        request = self.wrapped.request_stream(messages, model_settings, model_request_parameters, run_context)
-        stream = None
-
-        def check() -> None:
-            if stream is None or not stream.get().parts:
-                deadline.reschedule(0)
-
-        # The task that opens a stream also waits for its first event, so that is the task to cancel.
-        async with _timing_out(self.model_name, self._timeout, None) as deadline:
-            timer = asyncio.get_running_loop().call_later(self._timeout, check)
-            try:
-                async with request as stream:
-                    yield stream
-            finally:
-                timer.cancel()
-
-
 class BoundedModel(LightWrapperModel):
     """Fails a response that is too long, or that has no output for `timeout`, whatever the model's transport."""
 
@@ -108,13 +76,21 @@ class _OutputClock:
 
     @asynccontextmanager
     async def waiting(self) -> AsyncGenerator[None]:
-        began = time.monotonic()
-        async with _timing_out(self._model_name, self._timeout, self._timeout - self.waited):
-            yield
+        began, deadline = time.monotonic(), asyncio.timeout(self._timeout - self.waited)
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            message = f"It sent no output in {self._timeout:g} s"
+            raise ModelTimeoutError(self._model_name, message, phase="read") from None
         self.waited += time.monotonic() - began
 
 
 class _BoundedEvents(AsyncIterator[ai.ModelResponseStreamEvent]):
+    """Passes on the events of `source`, and counts their size and the time between them."""
+
     def __init__(self, clock: _OutputClock) -> None:
         self.source: Any = None
         self._clock = clock
@@ -149,18 +125,6 @@ def _bounded(base: type[StreamedResponse]) -> type[StreamedResponse]:
             return bounded if events is bounded.source else events
 
     return base if base.__name__ == BoundedStream.__name__ else BoundedStream
-
-
-@asynccontextmanager
-async def _timing_out(model_name: str, seconds: float, left: float | None) -> AsyncGenerator[asyncio.Timeout]:
-    deadline = asyncio.timeout(left)
-    try:
-        async with deadline:
-            yield deadline
-    except TimeoutError:
-        if not deadline.expired():
-            raise
-        raise ModelTimeoutError(model_name, f"It sent no output in {seconds:g} s", phase="read") from None
 
 
 def _size_of(content: object) -> int:

@@ -15,18 +15,17 @@ from pydantic_ai.embeddings import EmbeddingModel, infer_embedding_model
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model, known_model_names
 from pydantic_ai.profiles.openai import OpenAIModelProfile
-from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
+from pydantic_ai.providers import Provider, infer_provider_class
 
 from agentpool.errors import AgentPoolError
 from agentpool.extras import install_advice
 from agentpool.manifest import ProviderModelConfig
 from agentpool.manifest.knowledge import EmbedderConfig
-from agentpool.models.bounds import BoundedModel, FirstOutputModel
+from agentpool.models.bounds import BoundedModel
 from agentpool.models.lowlevel.clients import (
+    build_gateway_provider,
     build_provider,
-    has_limited_responses,
     has_own_transport,
-    limit_responses,
     remove_ambient_headers,
     tune_sdk_client,
 )
@@ -93,12 +92,8 @@ def provider_model(config: ProviderModelConfig) -> CheckedResponseModel:
 
 
 def with_bounds(model: Model, timeout: float | None) -> Model:
-    """A provider's model with the limits on its responses that its transport lacks."""
-    if has_own_transport(model.provider):  # it counts bytes, and tells pings from output
-        return model
-    if has_limited_responses(model.provider):  # its SDK takes a ping for a sign of life, and would wait without end
-        return FirstOutputModel(model, timeout)
-    return BoundedModel(model, timeout)
+    """Limit a model's responses, unless it has our transport, which counts bytes and tells pings from output."""
+    return model if has_own_transport(model.provider) else BoundedModel(model, timeout)
 
 
 def embedding_model(config: EmbedderConfig) -> tuple[EmbeddingModel, Provider[Any]]:
@@ -207,7 +202,7 @@ def _create_provider(kind: str, base_url: str | None, api_key: str | None) -> Pr
     if kind.startswith("gateway/"):
         if base_url or api_key:
             raise ModelSetupError(f"'{kind}' takes no base_url or api_key; set PYDANTIC_AI_GATEWAY_API_KEY instead")
-        return limit_responses(infer_provider(kind))
+        return build_gateway_provider(provider_class, kind.removeprefix("gateway/"))
 
     accepted = inspect.signature(provider_class).parameters
     url_name = next((name for name in ("azure_endpoint", "api_base") if name in accepted), "base_url")

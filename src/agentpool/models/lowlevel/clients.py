@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import httpx2
@@ -24,17 +26,34 @@ _OPENAI_HOSTS = ("api.openai.com", ".azure.com")
 
 def build_provider(provider_class: Any, arguments: dict[str, Any]) -> Provider[Any]:
     """Create a provider. One on OpenAI's or Anthropic's SDK gets our HTTP client, which it closes and recreates."""
+    return _build(provider_class, partial(provider_class, **arguments))
+
+
+def build_gateway_provider(provider_class: Any, name: str) -> Provider[Any]:
+    """Like `build_provider`, for the provider of this name behind Pydantic's gateway."""
+    from pydantic_ai.providers.gateway import gateway_provider  # pyright: ignore[reportUnknownVariableType]
+
+    return _build(provider_class, partial(gateway_provider, name))
+
+
+def _build(provider_class: Any, create: Callable[..., Any]) -> Provider[Any]:
     normalize_network_environment()
     on_known_sdk = inherits_from(provider_class, "_OpenAISDKProvider", "AnthropicProvider")
     if not on_known_sdk or "http_client" not in inspect.signature(provider_class).parameters:
-        return limit_responses(provider_class(**arguments))
+        return _limit_responses(create())
     client = http_client()
-    provider = provider_class(**arguments, http_client=client)
-    provider._own_http_client, provider._http_client_factory = client, http_client
+    provider, hooks = create(http_client=client), client.event_hooks
+
+    def recreate_client() -> httpx2.AsyncClient:
+        new = http_client()
+        new.event_hooks = hooks  # the gateway has added one
+        return new
+
+    provider._own_http_client, provider._http_client_factory = client, recreate_client
     return provider
 
 
-def limit_responses(provider: Any) -> Provider[Any]:
+def _limit_responses(provider: Any) -> Provider[Any]:
     """Bound the responses of a provider that makes its own HTTP clients. Bedrock and xAI use no such client."""
 
     def limited(client: Any) -> Any:
@@ -56,10 +75,6 @@ def limit_responses(provider: Any) -> Provider[Any]:
         limited_inference(provider.client)
         provider._client_factory = lambda create=provider._client_factory: limited_inference(create())
     return provider
-
-
-def has_limited_responses(provider: Any) -> bool:
-    return bool(provider._http_client_factory) or inherits_from(provider.__class__, "HuggingFaceProvider")
 
 
 def has_own_transport(provider: Any) -> bool:
