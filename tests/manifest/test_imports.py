@@ -5,7 +5,7 @@ from types import ModuleType
 
 import pytest
 
-from agentpool.manifest import ImportFailed, import_object
+from agentpool.manifest import ImportFailed, import_object, imports
 
 
 @pytest.fixture
@@ -78,3 +78,25 @@ def test_installed_packages_are_found(folder):
 def test_a_failed_import_names_its_cause(folder, path, source, words):
     with pytest.raises(ImportFailed, match=words):
         import_object(path, folder("shop", {"till.py": source}))
+
+
+def test_further_objects_of_a_module_take_no_import_until_the_module_changes(folder, monkeypatch):
+    shop = folder("shop", {"till.py": "class Drawer:\n    size = 3\nsales = 1"})
+    assert import_object("till.sales", shop) == 1
+    with monkeypatch.context() as patch:
+        patch.delattr(imports, "_import_innermost")
+        assert [import_object(path, shop) for path in ("till.Drawer.size", "till:sales")] == [3, 1]
+        with pytest.raises(ImportFailed, match="did you mean 'sales'"):
+            import_object("till.sale", shop)
+    (shop / "till.py").write_text("sales = 2")
+    with imports.reloading_changed_modules([shop]):
+        assert import_object("till.sales", shop) == 2
+
+
+def test_a_late_import_prefers_the_folder_that_was_loaded_last(folder):
+    source = "def name():\n    import till_late\n    return till_late.name"
+    one = folder("one", {"till.py": source, "till_late.py": "name = 'one'"})
+    two = folder("two", {"till_two.py": source, "till_late.py": "name = 'two'"})
+    import_object("till.name", one)
+    import_object("till_two.name", two)
+    assert import_object("till.name", one)() == "one"

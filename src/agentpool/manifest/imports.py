@@ -48,6 +48,8 @@ _lock = threading.RLock()
 _parked: dict[Path, dict[str, ModuleType]] = {}
 # Folders appended to sys.path. They stay there, for tools that import a sibling module only when called.
 _appended: set[Path] = set()
+# The folder of the latest import. Its modules are not parked, and on sys.path it precedes the other appended folders.
+_latest_folder: Path | None = None
 _sources: dict[Path, SourceFiles] = {}
 
 
@@ -75,16 +77,17 @@ def import_object(import_path: str, folder: Path) -> Any:
 
 
 def _already_imported(import_path: str, folder: Path) -> tuple[ModuleType, list[str]] | None:
-    """The module and the names after it, if it is a file in `folder` that an earlier import path has loaded.
+    """The module and the names after it, if it is a file that is loaded, and the latest import was from `folder`.
 
     Most tools share a module, and each import would have to copy `sys.modules` several times.
     """
     name, _, attributes = import_path.partition(":" if ":" in import_path else ".")
-    module, file = sys.modules.get(name), folder / f"{name}.py"
-    is_tracked = folder in _sources and file in _sources[folder].stamps
-    if module and attributes and is_tracked and module_file(module) == file and not _parked.get(folder):
-        return None if _is_isolated(folder) else (module, attributes.split("."))
-    return None
+    with _lock:  # another thread may be halfway through the import
+        if folder != _latest_folder or _is_isolated(folder) or not attributes:
+            return None
+        module, file = sys.modules.get(name), folder / f"{name}.py"
+        is_loaded = module_file(module) == file and file in _sources[folder].stamps
+        return (module, attributes.split(".")) if module and is_loaded else None
 
 
 def _import_innermost(import_path: str, folder: Path) -> tuple[ModuleType, list[str]]:
@@ -466,6 +469,7 @@ def _last_user_line(folder: Path, error: BaseException) -> SourcePosition | None
 @contextmanager
 def _importing_from(folder: Path) -> Generator[None]:
     """Put a folder first on `sys.path`, and hide the modules of other manifests' folders during the block."""
+    global _latest_folder
     with _lock:
         before = dict(sys.modules)
         own = _parked.setdefault(folder, {})
@@ -485,6 +489,7 @@ def _importing_from(folder: Path) -> Generator[None]:
         try:
             yield
         finally:
+            _latest_folder = folder
             sys.path.remove(str(folder))
             sys.path.extend(hidden)
             for modules in _parked.values():
