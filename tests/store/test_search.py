@@ -116,6 +116,16 @@ async def test_a_page_that_the_index_cannot_give_ends_after_a_number_of_sessions
         assert ["".join(session.alias for session in page) for page in pages] == ["f", "", "b", "a"]
 
 
+async def test_a_page_for_a_phrase_without_words_passes_the_sessions_that_lack_its_symbols(searcher, monkeypatch):
+    monkeypatch.setattr(search, "BACKLOG", 0)
+    for alias, text in zip("abcd", ["Tea :) 🙂 $5, 50% off_\\", "tea", "tea!", "(tea)"], strict=True):
+        await searcher.add(alias, text)
+    for phrase in "🙂", ":) 🙂", "\N{FULLWIDTH DOLLAR SIGN}":
+        page = await searcher.sessions.search(LOCAL, phrase, limit=1)
+        assert ([session.alias for session in page.items], page.next) == (["a"], None)
+    assert await searcher.find("%", "_\\", "):") == ["a", "a", ""]
+
+
 async def test_a_page_of_a_search_of_runs_ends_after_a_number_of_runs(searcher, monkeypatch):
     monkeypatch.setattr(runs, "RUNS_PER_SEARCH", 2)
     ids = {}

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+import unicodedata
 from bisect import bisect_left
 from dataclasses import fields
 from datetime import timedelta
@@ -89,8 +90,8 @@ class SearchPhrase:
         self.words = words(phrase)
         self._folded = " ".join(fold(phrase).split())
         self._spaced = spaced_words(phrase)
-        self.pattern = f"%{self._spaced}%"
-        """For `LIKE` on an entry's terms. Words have no wildcards."""
+        self.pattern = f"%{self._spaced or '%'.join(_spaced_symbols(phrase))}%"
+        """For `LIKE` on an entry's terms: the phrase's words, or its symbols if it has no words."""
 
     def is_in(self, content: str) -> bool:
         return self._folded in " ".join(fold(content[:MAX_TEXT]).split()) and self._spaced in spaced_words(content)
@@ -126,7 +127,7 @@ def find_sessions(
     if (page := recent(where=matches & _is_among_latest(caller))).next is None:
         indexed = _indexed_candidates(connection, caller, phrase)
         if indexed is None:
-            page = recent(where=matches, most_read=SESSIONS_PER_SEARCH)
+            page = recent(where=matches, max_scanned=SESSIONS_PER_SEARCH)
         else:
             page = recent(among=indexed | unindexed)
     likely = _first_candidates(connection, [session.id for session in page.items], phrase)
@@ -251,6 +252,12 @@ def spaced_words(content: str) -> str:
     return " ".join(["", *words(content[:MAX_TEXT])])
 
 
+def _spaced_symbols(content: str) -> list[str]:
+    """A text's distinct symbols and punctuation marks, sorted and each after a space, without `LIKE`'s own."""
+    characters = sorted(set(fold(content[:MAX_TEXT])).difference("%_\\"))
+    return [f" {character}" for character in characters if unicodedata.category(character)[0] in "SP"]
+
+
 def searchable_text(message: Message) -> str:
     return "" if message.is_hidden else message.text[:MAX_TEXT]
 
@@ -334,9 +341,10 @@ def _index_names(connection: Connection) -> int:
 def _entry(
     session_id: str, workspace: str, user: str, content: str, message_number: int | None = None
 ) -> dict[str, object]:
+    owners = f"{owner_term(workspace)} {owner_term(workspace, user)}"
     return {
         "session_id": session_id,
         "message_number": message_number,
         "named_session_id": None if message_number else session_id,
-        "terms": f"{owner_term(workspace)} {owner_term(workspace, user)}{spaced_words(content)}",
+        "terms": "".join([owners, spaced_words(content), *_spaced_symbols(content)]),
     }

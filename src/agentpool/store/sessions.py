@@ -107,9 +107,9 @@ def recent(
     limit: int,
     where: ColumnElement[bool] | None = None,
     among: Collection[str] | None = None,
-    most_read: int | None = None,
+    max_scanned: int | None = None,
 ) -> Page[Session]:
-    """A page of the top-level sessions, most recently used first. It ends early once `most_read` have been tried."""
+    """A page of the top-level sessions, most recently used first. It ends early after `max_scanned` sessions."""
     query = select(sessions).where(visible_to(caller), *filters_on(sessions, node=node, cwd=cwd))
     if among is None:
         query = query.where(sessions.c.parent_id.is_(None))
@@ -118,18 +118,18 @@ def recent(
     if where is not None:
         query = query.where(where)
     order = sessions.c.updated_at, sessions.c.id
-    later, last_read = list[ColumnElement[bool]](), None
+    later, last_scanned = list[ColumnElement[bool]](), None
     if after is not None:
         time, last_id = parse_marker(after, r"([0-9]{1,17})\.(ses_[0-9a-f]+)").groups()
         later = [tuple_(*order) < (EPOCH + int(time) * MICROSECOND, last_id)]
-    if most_read is not None:
+    if max_scanned is not None:
         listed = select(*order).where(visible_to(caller), sessions.c.parent_id.is_(None), *later)
-        listed = listed.order_by(*map(desc, order)).offset(most_read - 1).limit(1)
-        if last_read := connection.execute(listed).mappings().first():
-            query = query.where(tuple_(*order) >= (last_read["updated_at"], last_read["id"]))
+        listed = listed.order_by(*map(desc, order)).offset(max_scanned - 1).limit(1)
+        if last_scanned := connection.execute(listed).mappings().first():
+            query = query.where(tuple_(*order) >= (last_scanned["updated_at"], last_scanned["id"]))
     rows = connection.execute(query.where(*later).order_by(*map(desc, order)).limit(limit + 1)).mappings().all()
     page = make_page(rows, limit, _SESSIONS.from_row, _marker_of)
-    return Page(page.items, _marker_of(last_read)) if last_read and page.next is None else page
+    return Page(page.items, _marker_of(last_scanned)) if last_scanned and page.next is None else page
 
 
 def _marker_of(row: Row) -> str:
