@@ -42,6 +42,18 @@ async def test_the_ambient_base_url_counts_as_a_base_url(ask, model_config, upst
     assert (await ask("hi", model_config(base_url=None))).output == "alpha says: hi"
 
 
+async def test_the_gateway_gets_its_key_from_each_new_client(upstream, monkeypatch):
+    monkeypatch.setenv("PYDANTIC_AI_GATEWAY_BASE_URL", upstream.url.removesuffix("/v1"))
+    monkeypatch.setenv("PYDANTIC_AI_GATEWAY_API_KEY", "a-gateway-key")
+    monkeypatch.setattr("pydantic_ai.providers.gateway._gateway_route", lambda *_: "v1")
+    agent = Agent(build_model(ProviderModelConfig(identifier="gateway/openai-chat:alpha")))
+    prompt = script(Say("ok"))
+    for _ in range(2):
+        async with agent:
+            assert (await agent.run(prompt)).output == "ok"
+    assert [sent.headers["authorization"] for sent in upstream.requests_for(prompt)] == ["Bearer a-gateway-key"] * 2
+
+
 async def test_the_instructions_reach_the_provider_as_they_were_written(ask, upstream):
     prompt = script(Say("ok"))
     await ask(prompt, instructions="Be brief.")

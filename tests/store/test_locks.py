@@ -88,6 +88,29 @@ async def test_a_frozen_writer_delays_no_other_session_and_loses_its_lock_to_a_w
     assert store.sql("SELECT alias, state FROM sessions ORDER BY alias") == [("free", "1"), ("held", "2")]
 
 
+async def test_a_writer_that_freezes_in_a_pipeline_loses_its_lock_too(store):
+    """psycopg sends many rows as a pipeline. Until that ends, the backend is not idle, so no timeout applies."""
+    inside, thawed = threading.Event(), threading.Event()
+
+    def freeze(connection):
+        count_up(connection, "held")
+        with (driver := connection.connection.driver_connection).pipeline():
+            driver.execute("SELECT 1")
+            inside.set()
+            assert thawed.wait(DEADLINE)
+
+    async with store.open() as frozen, store.open() as other:
+        await other.write(sessions.create, LOCAL, alias="held", state=0)
+        writing = frozen.write(freeze)
+        try:
+            await async_wait_until(inside.is_set)
+            await other.write(count_up, "held")
+        finally:
+            thawed.set()
+        await writing
+    assert store.sql("SELECT state FROM sessions") == [("2",)]
+
+
 async def test_a_locked_session_holds_up_only_its_own_run_and_keeps_its_writes_in_order(store):
     def has_stored(run, word):
         return any(word in batch for (batch,) in store.sql(f"SELECT batch FROM events WHERE run_id = '{run.id}'"))
