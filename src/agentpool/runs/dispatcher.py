@@ -34,7 +34,7 @@ STOP_TIMEOUT = 5
 
 DRAIN_POLL = 0.1
 CAPPED_SCAN_DELAY = 0.1
-"""Under a limit for each user, any replica's write may free a slot. Those within this many seconds share one scan."""
+"""With `concurrent_runs_per_user`, any replica's write may free a slot. The queue is read this many seconds later."""
 MAINTENANCE_INTERVAL = 1
 PRUNE_INTERVAL = timedelta(minutes=10)
 CHECKPOINT_RETENTION = timedelta(days=30)

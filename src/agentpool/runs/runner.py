@@ -294,7 +294,7 @@ class Runner:
         return page
 
     async def count(self, caller: Caller, **filters: Any) -> int:
-        """How many runs `recent` finds for these filters, over all pages."""
+        """How many runs `recent` finds for these filters, over all pages. It takes no `phrase`."""
         return await self._database.read(runs.count, caller, **filters)
 
     async def outputs(self, caller: Caller, ids: Sequence[str]) -> dict[str, resent.RunOutput]:

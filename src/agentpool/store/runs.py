@@ -238,10 +238,8 @@ def recent(
     return Page(found.items, found.next or numbers.next)
 
 
-def count(connection: Connection, caller: Caller, phrase: str | None = None, **filters: Any) -> int:
+def count(connection: Connection, caller: Caller, **filters: Any) -> int:
     query = select(func.count()).select_from(runs).where(*_conditions(caller, **filters))
-    if phrase is not None:
-        query = query.where(_may_hold(connection, caller, phrase), _holds(connection, phrase))
     return connection.execute(query).scalar_one()
 
 

@@ -77,15 +77,16 @@ class HeldAttempts:
     def __init__(self, stored: Iterable[Message]) -> None:
         """`stored` are the turn's messages from before a pause."""
         self._held: list[_HeldAttempt] = []
-        self._answered = {(m.usage.input_tokens, m.usage.output_tokens) for m in stored if m.usage}
+        self._seen_tokens = {(m.usage.input_tokens, m.usage.output_tokens) for m in stored if m.usage}
         self._counted_ids: set[str | None] = set()
 
     def hold(self, attempt: ProviderAttempt, task: str | None, answer: AIMessage | None, run_id: UUID) -> bool:
-        """Keep an attempt, unless its message was stored and counted before LangChain reported the request's end."""
+        """Keep an attempt. Returns False instead if its message was counted before LangChain reported its end."""
         # A chunk that the provider gave no id is named after LangChain's run.
         ids = (answer.id, f"{LC_ID_PREFIX}-{run_id}") if answer else ()
-        if tokens := _tokens_of(answer) if answer else None:
-            self._answered.add(tokens)
+        tokens = _tokens_of(answer) if answer else None
+        if tokens:
+            self._seen_tokens.add(tokens)
         if is_new := self._counted_ids.isdisjoint(ids):
             self._held.append(_HeldAttempt(attempt, task, ids, tokens))
         return is_new
@@ -99,7 +100,7 @@ class HeldAttempts:
         by_id = (held for held in self._held if message.id in held.message_ids)
         by_tokens = (held for held in self._held if tokens and held.tokens == tokens)
         if not (last := next(chain(by_id, by_tokens), None)):
-            if tokens in self._answered:
+            if tokens in self._seen_tokens:
                 return None
             self._counted_ids.add(message.id)
             return []
