@@ -10,12 +10,14 @@ which returns its own name.
 # ruff: noqa: E402
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
 import pydantic
 
 pydantic.BaseModel.model_config["defer_build"] = True  # a quicker start, since few of the SDK's models are used
+gc.set_threshold(200_000)  # and the collector would walk them again and again
 
 import anyio
 from mcp.server import MCPServer

@@ -7,6 +7,7 @@ Flags: `--load` or `--resume` to offer that, and `--port N` to serve a URL.
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ from pathlib import Path
 import pydantic
 
 pydantic.BaseModel.model_config["defer_build"] = True  # a quicker start, since few of the SDK's models are used
+gc.set_threshold(200_000)  # and the collector would walk them again and again
 
 import acp
 import httpx2
