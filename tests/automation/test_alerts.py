@@ -74,6 +74,7 @@ async def test_a_transient_error_is_retried_and_a_permanent_one_is_recorded(upst
     assert (len(receiver.posts["flaky"]), len(receiver.posts["gone"])) == (2, 1)
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize(
     "refusal",
     [(429, {"retry-after": "600"}), (200, {"x-ratelimit-remaining": "0", "x-ratelimit-reset-after": "600.5"})],

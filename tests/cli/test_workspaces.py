@@ -69,6 +69,7 @@ def test_sessions_of_every_workspace_are_listed_read_continued_and_deleted(daemo
     assert left["id"] == copy
 
 
+@pytest.mark.soak
 def test_feedback_of_every_workspace_is_listed_totalled_and_exported(daemon):
     for name in "north", "south":
         post(daemon, name, "feedback", run_id=post(daemon, name, "agents/desk/invoke", input=name)["run_id"], rating=5)

@@ -93,7 +93,7 @@ def test_indexing_goes_on_after_a_kill(start_daemon, store):
     assert before < set(store.sql("SELECT number FROM knowledge_chunks"))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_demo_answers_from_its_handbook():
     done = run_cli("run", ROOT / "configs/demo.yml", "desk", "Can I return a teapot?", "--db", "memory")
     assert ("demo_handbook/returns.md" in done.stdout, "30 days" in done.stdout) == (True, True), done.stderr

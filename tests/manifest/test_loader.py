@@ -80,7 +80,7 @@ def test_a_boolean_field_takes_yes_and_no(load):
         (b"name: &a [*a]", 1, "contain itself"),
         (b"name: " + b"[" * 100_000, 1, "nested"),
         (BOMB.encode(), 1, "fewer aliases"),
-        pytest.param(VARIANT_BOMB.encode(), None, "too large", marks=pytest.mark.slow),
+        pytest.param(VARIANT_BOMB.encode(), None, "too large", marks=pytest.mark.soak),
         (HELLO.encode() + b"INHERIT: agents.yml", 3, "inherits from itself"),
         (HELLO.encode() + b"INHERIT: gone.yml", 3, "there is no file"),
     ],

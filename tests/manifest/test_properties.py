@@ -133,7 +133,7 @@ def test_any_text_loads_or_is_located(path, content, allow_unset):
     assert_loads_or_is_located(path, content, allow_unset)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @examples_limit(60)
 @given(mistyped() | mutated(yaml.safe_load(EVERYTHING), values, KEYS), st.booleans())
 def test_any_change_to_a_manifest_loads_or_is_located(path, content, allow_unset):

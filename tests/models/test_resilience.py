@@ -102,6 +102,7 @@ async def test_a_stream_that_ends_before_any_output_is_repeated(start):
     assert len(provider.requests) == 2
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize("then", ["die", "hang"])
 async def test_a_retry_after_streamed_text_retracts_it(start, then):
     pool, provider = await start([broken("half an", then), said("whole")], model={"timeout": 3})

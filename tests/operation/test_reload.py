@@ -75,7 +75,7 @@ async def test_running_and_queued_runs_keep_their_manifest_even_if_their_agent_i
         assert (await queued).content == "old says: next"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_a_removed_mcp_server_stops_with_the_last_old_run_and_an_unchanged_one_goes_on(tmp_path):
     async with AgentPool(write_manifest(tmp_path, with_servers("old", "kept", "dropped")), db="memory") as pool:
         before = servers_in(tmp_path)

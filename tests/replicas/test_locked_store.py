@@ -46,6 +46,7 @@ async def test_a_run_that_waits_for_a_lock_is_handed_on_at_shutdown(open_pool, d
     assert status_in(db, "bob") == "queued"
 
 
+@pytest.mark.soak
 async def test_a_locked_orphan_delays_neither_a_start_nor_other_orphans(open_pool, db, upstream, monkeypatch):
     monkeypatch.setattr(writers, "MAX_LOCK_WAIT", 0.2)
     first, hold = await open_pool(db=db), Hold()

@@ -28,7 +28,6 @@ from tests.scenarios import backends
 from tests.support.daemon import QUICK_RESILIENCE
 
 MAIN_FRONTS = ("chat-streamed", "acp", "a2a-jsonrpc")
-KEEPING_OWN_HISTORY = ("langgraph", "program", "remote-sdk")
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,8 @@ class Backend:
         """`fronts` are those that the case names: none, one, or two of which the second answers the first."""
         if self.soak or self.on_every_front:
             return not self.soak
-        if not fronts:  # it goes through all of them
-            return self.agent in KEEPING_OWN_HISTORY
+        if not fronts:  # it goes through all of them, so one node that keeps its own history stands for the others
+            return self.agent == "remote-sdk"
         start = zlib.crc32(f"{self.agent} {test}".encode()) % len(MAIN_FRONTS)
         return tuple(fronts) == (MAIN_FRONTS * 2)[start : start + len(fronts)]
 

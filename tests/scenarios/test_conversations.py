@@ -17,7 +17,7 @@ from tests.protocols.a2a import client as a2a
 from tests.protocols.opencode import client as opencode
 from tests.scenarios.backend import model
 from tests.scenarios.drivers.slack import with_slack
-from tests.scenarios.stage import ONE_FOR_EACH_PROTOCOL, Stage, all_in_soak, unique
+from tests.scenarios.stage import A_FEW, Stage, all_in_soak, unique
 from tests.support import shop
 from tests.support.acp_client import connect_editor
 from tests.support.daemon import DEADLINE, QUICK_RESILIENCE, STATE_HOME, Daemon, async_wait_until, write_manifest
@@ -37,7 +37,7 @@ MANIFEST = {
     "teams": {"relay": {"mode": "sequential", "members": ["desk", "clerk"]}},
 }
 # An editor's own process has the local user's roles.
-CUSTOMERS = [name for name in all_in_soak(ONE_FOR_EACH_PROTOCOL) if name != "acp"]
+CUSTOMERS = [name for name in all_in_soak(A_FEW) if name != "acp"]
 CANNOT_FOLLOW = ("chat", "responses", "agui", "mcp", "anthropic", "vercel")
 
 

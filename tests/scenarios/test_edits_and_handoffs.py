@@ -10,14 +10,14 @@ import pytest
 from tests.protocols.agui.client import Agent, node_client
 from tests.protocols.vercel import client as vercel
 from tests.scenarios.driver import Approval
-from tests.scenarios.stage import ONE_FOR_EACH_PROTOCOL, all_in_soak, unique
+from tests.scenarios.stage import A_FEW, all_in_soak, unique
 from tests.support import shop
 from tests.support.daemon import DEADLINE, async_wait_until
 from tests.support.upstream import Call, Hold, Say, script
 
 pytestmark = pytest.mark.slow
 
-NAMES = all_in_soak(ONE_FOR_EACH_PROTOCOL)
+NAMES = all_in_soak(A_FEW)
 SKIP = Say("Another agent takes this step.")
 TO_BILLING = Call("handoff", agent="billing", reason="It is about money.")
 

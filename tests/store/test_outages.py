@@ -135,6 +135,7 @@ async def test_a_command_gives_up_on_a_file_that_stays_locked(tmp_path, monkeypa
             await database.__aenter__()
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize("once_open", [False, True])
 async def test_a_daemon_waits_for_a_locked_file_and_says_so(once_open, config, tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite, "LOCK_TIMEOUT", 0)

@@ -112,6 +112,7 @@ def pool_with(node, db):
     return pool
 
 
+@pytest.mark.soak
 async def test_runs_whose_callers_leave_while_the_database_is_away_are_cancelled(server):
     async with pool_with(node := Endless(), server.new_database()) as pool:
         left = [await submit(pool, prompt, session="s") for prompt in ("at work", "in line")]

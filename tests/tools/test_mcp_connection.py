@@ -206,6 +206,7 @@ async def test_a_redirect_to_another_origin_gets_no_header(serving, server):
     assert not elsewhere.requests
 
 
+@pytest.mark.sample(size=2)
 @pytest.mark.parametrize(
     "refusal",
     [

@@ -58,6 +58,7 @@ async def test_a_form_is_asked_field_by_field(version):
     assert len(result["calls"]) == (2 if version == MODERN else 1)
 
 
+@pytest.mark.sample("version")
 @both_eras
 @pytest.mark.parametrize(("reply", "action"), [("Done", "accept"), ("No", "decline"), (None, "decline")])
 async def test_a_page_is_shown_with_its_host(version, reply, action):
@@ -90,6 +91,7 @@ async def test_a_question_that_may_be_another_users_is_cancelled():
         assert json.loads((await result_of(pool, Call("book"))).content)["action"] == "cancel"
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("version", [HANDSHAKE, pytest.param(MODERN, marks=pytest.mark.soak)])
 async def test_a_server_that_hangs_is_restarted_and_a_slow_one_is_not(version, caplog):
     async with pool_with(version, timeout=4) as pool:

@@ -119,6 +119,7 @@ async def test_a_line_that_is_not_acp_is_logged(plain, caplog):
     assert "Loaded cached credentials." in caplog.text
 
 
+@pytest.mark.sample("guarded")
 @pytest.mark.parametrize("guarded", ["session/new", "session/prompt"])
 @pytest.mark.parametrize(
     ("methods", "keys", "works"),
@@ -196,6 +197,7 @@ async def test_an_agent_at_a_url_gets_only_the_mcp_credentials_that_are_listed_f
     assert {server["name"] for server in sent[1]["params"]["mcpServers"]} == {"open", "own"}
 
 
+@pytest.mark.sample()
 @pytest.mark.parametrize("rule", [{"approver_role": "finance"}, {"category": "admin"}, {"disabled_tools": ["pay"]}])
 async def test_a_withheld_mcp_server_fails_the_run_unless_it_is_optional(plain, tmp_path, rule):
     server = {"type": "stdio", "name": "bank", "command": "true", **rule}

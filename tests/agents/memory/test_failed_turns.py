@@ -60,6 +60,7 @@ def bad_turn(rng, api):
     return prompt, files, [*rng.choices(steps, k=rng.randrange(3)), *[rng.choice(endings)] * 20]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("name", "seed"), RANDOM_CASES)
 async def test_after_any_failed_turn_a_plain_message_succeeds(desk_on, name, seed):
     rng = random.Random(f"{name}-{seed}")

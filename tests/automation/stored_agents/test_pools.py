@@ -78,6 +78,7 @@ async def test_a_model_above_the_callers_level_cannot_be_chosen_for_a_run_either
             await pool["helper"].run("Hi")
 
 
+@pytest.mark.soak
 async def test_a_process_that_gets_a_run_before_it_has_loaded_the_agent_catches_up(tmp_path):
     text = """
     model_variants: {house: {identifier: "openai:house", base_url: "${UPSTREAM_URL}"}}

@@ -44,7 +44,7 @@ async def test_messages_that_a_tool_enqueues_reach_the_model():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_an_ended_run_frees_its_transcript_without_the_collector(monkeypatch):
     transcripts, init = weakref.WeakSet(), Transcript.__init__
     monkeypatch.setattr(Transcript, "__init__", lambda self, *args: transcripts.add(self) or init(self, *args))

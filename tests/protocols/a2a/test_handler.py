@@ -145,7 +145,7 @@ async def test_members_report_in_working_statuses(daemon):
     assert progress[:4] == ["[desk] starts", "[desk] calls find_order", "[desk] a draft", "[clerk] starts"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_keep_alives_stop_default_clients_from_timing_out_on_a_quiet_run(daemon, upstream):
     async def ask(binding, streaming):
         config = ClientConfig(streaming=streaming, supported_protocol_bindings=[binding])

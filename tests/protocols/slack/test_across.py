@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import anthropic
+import pytest
 
 from tests.protocols.vercel.client import Chat, node_client
 from tests.scenarios.backend import model
@@ -15,6 +16,7 @@ from tests.support.upstream import Call, Say, script, text_of
 KEY = "the-key-of-a-customer"
 
 
+@pytest.mark.soak
 async def test_a_session_goes_from_use_chat_through_a_slack_approval_and_a_kill_to_the_anthropic_sdk(
     start_daemon, upstream
 ):

@@ -10,6 +10,7 @@ from tests.protocols.studio.conftest import go, say
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.soak
 def test_a_draft_outlasts_a_reload_and_a_lost_response_runs_it_once(visit, daemon, api, upstream):
     text = f'{{ "2": "{uuid.uuid4().hex}",  "1": 1.50 }}'
     page = visit(daemon, "/chat", allow="net::ERR_")

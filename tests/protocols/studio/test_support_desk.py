@@ -95,6 +95,7 @@ def sent_with(upstream, prompt):
     return [text_of(message) for message in upstream.requests_for(prompt)[-1].messages if message["role"] != "system"]
 
 
+@pytest.mark.soak
 def test_a_message_is_steered_edited_regenerated_and_forked(visit, daemon, upstream):
     page = sign_in(visit(daemon, "/chat"), "key-of-ann")
     current = page.locator(".thread > .turn")

@@ -215,6 +215,7 @@ async def test_a_malformed_request_is_refused_in_plain_text(http, body):
     assert (response.status_code, response.headers["content-type"]) == (400, "text/plain; charset=utf-8")
 
 
+@pytest.mark.soak
 def test_the_manuals_page_works(daemon, node, upstream):
     [page], hold = examples("vercel", "jsx"), Hold("So far")
     refund = script(Call("refund", order_id=7), Say("{result}"))
