@@ -71,6 +71,7 @@ def quick_indexing(monkeypatch):
     monkeypatch.setattr("agentpool.store.search.SMALL_BATCH_EVERY", 1)
 
 
+@pytest.mark.slow
 async def test_erasure_leaves_none_of_the_users_text(quick_indexing, either_shop, store):
     shop = either_shop
     key = await shop.new_key("ann")

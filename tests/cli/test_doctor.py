@@ -36,6 +36,7 @@ async def database_check(folder, db=None):
     return result
 
 
+@pytest.mark.slow
 def test_a_healthy_manifest_passes_and_no_database_is_made(tmp_path):
     done = run_cli("doctor", write_manifest(tmp_path, HEALTHY, {"handbook/returns.md": "Within 30 days."}))
     assert done.returncode == 0, done.stdout + done.stderr

@@ -63,6 +63,7 @@ def test_schema_is_json():
     assert "agents" in json.loads(run_cli("schema").stdout)["properties"]
 
 
+@pytest.mark.slow
 def test_the_demo_works_without_a_key():
     lines = "hello\nWhere is order 7?\n/agent support\nRefund order 7\ny\n"
     done = run_cli("chat", DEMO, "--db", "memory", input=lines)

@@ -134,7 +134,6 @@ def test_a_mistake_in_a_dict_is_located_by_its_keys(tmp_path):
         parse_manifest({"agents": {"a": {"model": "scripted", "retries": "x"}}}, tmp_path)
 
 
-@pytest.mark.soak
 def test_the_schema_accepts_the_shorthands_and_refuses_a_misspelling():
     schema = json.loads(json.dumps(manifest_schema()))
     jsonschema.Draft202012Validator.check_schema(schema)

@@ -54,6 +54,7 @@ async def failure_of(node):
     return raised.value.failure
 
 
+@pytest.mark.slow
 async def test_a_rate_limit_an_error_and_a_hang_each_cost_one_request(start):
     pool, provider = await start([refusal(429), refusal(500), HANG, said("at last")], model={"timeout": 3})
     assert (await pool["desk"].run("hi")).content == "at last"
@@ -102,6 +103,7 @@ async def test_a_stream_that_ends_before_any_output_is_repeated(start):
     assert len(provider.requests) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.sample()
 @pytest.mark.parametrize("then", ["die", "hang"])
 async def test_a_retry_after_streamed_text_retracts_it(start, then):

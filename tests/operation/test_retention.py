@@ -21,6 +21,7 @@ MANIFEST = """
 """
 
 
+@pytest.mark.slow
 async def test_sessions_unused_for_longer_are_deleted_whole_unless_a_run_is_unfinished(tmp_path):
     async with AgentPool(write_manifest(tmp_path, MANIFEST), db="memory") as pool:
         caller, database = pool.get_context().local_caller, pool.get_context().storage

@@ -251,6 +251,7 @@ async def test_what_cannot_be_taken_is_refused(pool, upstream):
         await pool.steer(run.id, "x")
 
 
+@pytest.mark.slow
 async def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     [example] = [block for block in blocks(ROOT / "docs/guides/sessions.md", "python") if "pool.steer" in block]

@@ -179,6 +179,7 @@ async def test_an_acp_program_is_charged_what_it_reports_even_if_it_is_cancelled
         assert await usage(pool, "agent", "cost") == {"desk": (0.5,)}
 
 
+@pytest.mark.slow
 async def test_a_trigger_is_charged_and_reports_a_spent_budget_instead_of_firing_late(caplog):
     trigger = {"type": "time", "name": "often", "schedule": FREQUENT, "prompt": "Check"}
     config = manifest({"per_workspace": "0.01/day"}, agents={"desk": {"model": model("desk"), "triggers": [trigger]}})

@@ -112,6 +112,7 @@ async def test_a_server_that_never_starts_holds_up_no_other_agent_and_no_listing
         assert await build_catalogue(pool.get_context()).entries(pool.service.local_caller) == []
 
 
+@pytest.mark.slow
 async def test_a_stored_agents_tools_wait_only_for_their_own_server(monkeypatch):
     monkeypatch.setattr("agentpool.tools.mcp.START_WAIT", 0)
     servers = [

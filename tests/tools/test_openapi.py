@@ -183,6 +183,7 @@ async def test_the_model_is_told_what_became_of_a_call(manifest, site):
     assert "image/png" in picture.content
 
 
+@pytest.mark.slow
 async def test_a_change_that_is_not_answered_has_an_unknown_outcome_unless_it_was_never_sent(manifest, site):
     over = threading.Event()
     site.answer = lambda _: (over.wait(DEADLINE), (200, None))[1]

@@ -194,6 +194,7 @@ async def test_a_compressed_stream_is_tapped(bypassed):
     assert len(bypassed) == 3
 
 
+@pytest.mark.slow
 async def test_a_provider_that_falls_silent_fails_the_run_and_its_text_is_kept():
     async with desk(timeout=3) as (pool, server):
         server.replies = [[STREAM, *map(framed, chat([("text", WORDS)])[:5]), asyncio.Event()]]
