@@ -54,7 +54,7 @@ def test_every_link_has_its_target(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], path
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_the_site_builds_with_every_page_and_no_broken_link(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

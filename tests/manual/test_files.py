@@ -113,7 +113,6 @@ async def test_a_session_is_continued_by_its_name(folder, capsys):
     assert capsys.readouterr().out.endswith("You said: And order 8?\n")
 
 
-@pytest.mark.soak
 async def test_the_small_mcp_server_answers(folder):
     async with pool_of(folder, examples("mcp-tools", "yaml")[0]) as pool:
         assert (await pool["desk"].run("Where is order 7?")).text == "Order 7 has shipped."

@@ -137,7 +137,6 @@ def test_opencodes_sdk_gets_an_answer(daemon):
     assert "I am a scripted model" in done.stdout, done.stderr
 
 
-@pytest.mark.soak
 @pytest.mark.sample()
 @pytest.mark.parametrize(("page", "number"), [("acp", 0), ("acp", 1), ("mcp", 0)])
 def test_a_clients_settings_start_a_server(daemon, page, number):

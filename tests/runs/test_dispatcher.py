@@ -146,3 +146,22 @@ async def test_a_write_during_a_scan_repeats_it_only_if_it_concerns_the_queue(
         replica.wake()
         await async_wait_until(lambda: reads)  # the scans never suspend, so all are over by now
     assert len(reads) == scans
+
+
+@pytest.mark.parametrize("how", ["cancel", "release"])
+async def test_a_run_takes_no_step_after_its_own_process_has_stored_its_cancellation(open_pool, how):
+    began, may_go_on, steps = asyncio.Event(), asyncio.Event(), []
+
+    class Stepper(MessageNode[str, str]):
+        async def process(self, turn):
+            began.set()
+            await may_go_on.wait()
+            steps.append("next")
+            return "done"
+
+    pool = await open_pool(Stepper("stepper"))
+    run = await submit(pool, "go", node="stepper", detached=False)
+    await async_wait_until(began.is_set)
+    await (pool.service.runs.cancel(LOCAL, run.id) if how == "cancel" else pool.service.runs.release(run))
+    may_go_on.set()
+    assert ((await outcome_of(pool, run)).type, steps) == ("run_cancelled", [])

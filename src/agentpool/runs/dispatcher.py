@@ -120,6 +120,12 @@ class Dispatcher:
         self._next_capped_scan = None
         self._changed.set()
 
+    def stop_if_cancelled(self, run: Run) -> None:
+        """Stop a run of this process at once, so that it takes no further step while the store is read again."""
+        execution = self._executions.get(run.id)
+        if execution and run.cancel_requested and (run.status, run.epoch) == ("running", execution.run.epoch):
+            execution.stop("cancel")
+
     def release_later(self, run: Run) -> None:
         """Release a run while the store is unreachable: a bound run stops now, and the store is updated later."""
         self._pending_releases[run.id] = run

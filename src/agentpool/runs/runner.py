@@ -420,8 +420,14 @@ class Runner:
 
     def _change(self, run: Run, transition: Callable[..., Run | None], **options: Any) -> asyncio.Future[Run | None]:
         """Apply a transition to a run and wake its followers, even if the caller is cancelled meanwhile."""
+
+        def on_written(writing: asyncio.Future[Run | None]) -> None:
+            if not writing.exception() and (changed := writing.result()):
+                self._dispatcher.stop_if_cancelled(changed)
+            self._dispatcher.wake(run.session_id)
+
         writing = self._database.write(transition, run.id, **options)
-        writing.add_done_callback(lambda _: self._dispatcher.wake(run.session_id))
+        writing.add_done_callback(on_written)
         return asyncio.shield(writing)
 
 
