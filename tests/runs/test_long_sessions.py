@@ -77,6 +77,15 @@ async def test_an_agent_gets_its_window_and_little_more_is_read(pool, upstream, 
     assert sum(rows_read) <= most_read
 
 
+async def test_a_sessions_usage_is_read_from_its_end(pool, rows_read):
+    await pool["narrow"].run(script(Say("the latest")), session_id="s")
+    summary = await pool.service.sessions.summary(LOCAL, "s")
+    rows_read.clear()
+    total, last_answer = await pool.service.sessions.usage(LOCAL, "s")
+    assert (total, last_answer.text) == (summary.usage, "the latest")
+    assert total.total_tokens > 0 and sum(rows_read) < 80
+
+
 async def test_members_get_their_own_windows(pool, upstream, rows_read):
     await pool["crew"].run("now", session_id="s")
     shorter, longer = sorted(map(seen, upstream.requests[-2:]), key=len)

@@ -43,6 +43,12 @@ class SessionHistory:
         return latest_plan(self.messages)
 
 
+class SessionUsage(NamedTuple):
+    total: Usage
+    last_answer: Message | None
+    """Its usage shows how full the model's context is."""
+
+
 @dataclass(frozen=True, slots=True)
 class SessionTotals:
     session: Session
@@ -275,6 +281,10 @@ class SessionService:
         await self._record_read(caller, name)
         return await self._database.read(_summary, caller, name)
 
+    async def usage(self, caller: Caller, name: str) -> SessionUsage:
+        """Unlike `summary`, this need not read the whole transcript, so it can be asked after every turn."""
+        return await self._database.read(_usage, caller, name)
+
     async def _record_read(self, caller: Caller, name: str) -> None:
         if caller.is_admin and name.isprintable():  # someone else's session can be named only by its id
             await audit.record_reads(self._database, caller, name)
@@ -354,12 +364,28 @@ def _summary(connection: Connection, caller: Caller, name: str) -> SessionTotals
         session,
         messages=len(messages),
         runs=len(usages),
-        usage=sum(usages or (message.usage for message in messages if message.usage), Usage()),
+        usage=_total_usage(usages, messages),
         nodes=tuple(dict.fromkeys(message.node for message in messages if message.node)),
         tool_calls=dict(Counter(call.name for message in messages for call in message.calls)),
         last_prompt=last.get("user"),
         last_reply=last.get("assistant"),
     )
+
+
+def _usage(connection: Connection, caller: Caller, name: str) -> SessionUsage:
+    session = sessions.get(connection, caller, name)
+    usages = runs.usages(connection, session.id)
+    if usages and not session.rewound_to:
+        messages = [m for m in transcripts.tail(connection, session.id, []).messages if not m.is_hidden]
+    else:
+        messages = _split_at_rewind(transcripts.visible(connection, session.id), session.rewound_to).kept
+    last_answer = next((message for message in reversed(messages) if message.role == "assistant"), None)
+    return SessionUsage(_total_usage(usages, messages), last_answer)
+
+
+def _total_usage(of_runs: Sequence[Usage], messages: Sequence[Message]) -> Usage:
+    """A fork has its messages before it has any run."""
+    return sum(of_runs or (message.usage for message in messages if message.usage), Usage())
 
 
 def _history(connection: Connection, caller: Caller, name: str, with_undone: bool) -> SessionHistory:

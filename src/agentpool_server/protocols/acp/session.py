@@ -269,13 +269,11 @@ class AcpSessionSettings:
         """Report the context window's usage, if both its size and the token count are known."""
         if not (size := await self._context_size()):
             return []
-        history = await self.service.sessions.history(self.caller, session_id)
-        answers = [message for message in history.messages if message.role == "assistant"]
-        if not (answers and (last := answers[-1].usage) and last.total_tokens):
+        total, answer = await self.service.sessions.usage(self.caller, session_id)
+        if not (answer and (last := answer.usage) and last.total_tokens):
             return []
-        used = last.output_tokens if answers[-1].summarizes else last.total_tokens
-        spent = (await self.service.sessions.summary(self.caller, session_id)).usage.cost
-        cost = None if spent is None else schema.Cost(amount=spent, currency="USD")
+        used = last.output_tokens if answer.summarizes else last.total_tokens
+        cost = None if total.cost is None else schema.Cost(amount=total.cost, currency="USD")
         return [schema.UsageUpdate(used=used, size=size, cost=cost)]
 
     async def _context_size(self) -> int | None:
