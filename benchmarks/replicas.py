@@ -347,7 +347,7 @@ def measure_scaling(agentpool: str, postgres: Postgres, callers: int, seconds: f
 def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--only", choices=("costs", "scaling"))
-    parser.add_argument("--callers", type=int, default=1, help="on each replica, for scaling; more may fill the cores")
+    parser.add_argument("--callers", type=int, default=4, help="on each replica, for scaling")
     parser.add_argument("--seconds", type=float, default=15, help="of each load, for scaling")
     args = parser.parse_args()
     with Postgres(fsync="on", shared_buffers="128MB") as postgres:

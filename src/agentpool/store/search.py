@@ -167,15 +167,12 @@ def _unindexed_matches(connection: Connection, caller: Caller, phrase: SearchPhr
 
 def _indexed_candidates(connection: Connection, caller: Caller, phrase: SearchPhrase) -> set[str] | None:
     """The ids of the sessions that may match, or None if there are too many to list."""
-    if not phrase.words:
+    if not phrase.words or _is_common(connection, phrase):
         return None
     owner = owner_term(caller.workspace, None if caller.is_admin else caller.user)
     *whole, last = phrase.words
-    if len(last) <= SHORT_WORD:
-        if whole and (found := _look_up(connection, owner, whole, phrase)) is not None:
-            return found
-        if _is_common(connection, phrase):
-            return None
+    if whole and len(last) <= SHORT_WORD and (found := _look_up(connection, owner, whole, phrase)) is not None:
+        return found
     return _look_up(connection, owner, phrase.words, phrase)
 
 
@@ -195,7 +192,7 @@ def _look_up(connection: Connection, owner: str, wanted: list[str], phrase: Sear
 
 
 def _is_common(connection: Connection, phrase: SearchPhrase) -> bool:
-    """Whether a quarter of the latest entries hold the phrase."""
+    """Whether a quarter of the latest entries hold the phrase. The index would be slow to list them all."""
     latest = select(search_entries.c.terms).order_by(search_entries.c.number.desc()).limit(SAMPLE_SIZE).subquery()
     matches = connection.execute(select(func.count()).where(latest.c.terms.like(phrase.pattern))).scalar_one()
     return matches >= SAMPLE_SIZE // 4
