@@ -28,6 +28,9 @@ class Evidence:
         self.recoveries = dict(pool.query("SELECT id, recoveries FROM runs"))
         self.charges = dict(pool.query("SELECT run_id, count(*) FROM ledger GROUP BY run_id"))
         self.dearest = dict(pool.query('SELECT "user", max(cost) FROM ledger GROUP BY "user"'))
+        self.ledger = defaultdict(list)
+        for user, *charge in pool.query('SELECT "user", run_id, at, cost FROM ledger ORDER BY number'):
+            self.ledger[user].append(charge)
         self.charged_on_waking = Counter()
         """By user: the cost of the requests whose reservations had lapsed in a long freeze, one for each run."""
         for run_id, woke_at in pool.wakings:
@@ -174,6 +177,7 @@ def _excess(evidence, user):
 def _check_budgets(evidence):
     for user, budget in evidence.budgets.items():
         if _excess(evidence, user) > evidence.charged_on_waking[user]:
-            yield f"{user} spent ${budget['spent']} of ${budget['limit']}, which is more than one request over"
+            rows = evidence.ledger[user]
+            yield f"{user} spent ${budget['spent']} of ${budget['limit']}, more than one request over, in {rows}"
     if evidence.reservations:
         yield f"{len(evidence.reservations)} reservations are left, such as {evidence.reservations[0]}"
