@@ -123,7 +123,7 @@ def filters_on(table: Table, /, **values: Any) -> list[ColumnElement[bool]]:
 
 
 def is_among(connection: Connection, column: ColumnElement[T], values: Collection[T]) -> ColumnElement[bool]:
-    """Like `in_`, but with one parameter. With `in_`, the driver prepares and caches a statement for each length."""
+    """Like `in_`, but with one parameter. `in_` makes the driver cache a statement for each length of list."""
     if connection.dialect.name == "postgresql":
         return column == any_(literal(list(values), ARRAY(column.type)))
     return column.in_(select(func.json_each(json.dumps(list(values))).table_valued("value")))
